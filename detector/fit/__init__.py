@@ -1,0 +1,1 @@
+"""The smooth lens model, fitted blind, and the matched filter on its residuals."""

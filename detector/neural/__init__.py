@@ -1,0 +1,1 @@
+"""The ResNet-50 subhalo detector and its training."""

@@ -1,0 +1,50 @@
+"""Frozen dataclasses of tensors that share a leading batch axis."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Indexes, moves and joins all tensor fields together. Other fields are shared by the whole batch."""
+
+    def _parts(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor | Batch)}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply `function` to every tensor, nested ones included."""
+        changed = {
+            name: part.map(function) if isinstance(part, Batch) else function(part)
+            for name, part in self._parts().items()
+        }
+        return replace(self, **changed)
+
+    def __len__(self) -> int:
+        return len(next(iter(self._parts().values())))
+
+    def __getitem__(self, index: Any) -> Self:
+        """Select rows. A single integer gives a batch of one."""
+        rows = [index] if isinstance(index, int) else index
+        return self.map(lambda tensor: tensor[rows])
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        """Move to `device`. `dtype` applies to floating-point tensors only."""
+        return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+
+    def split(self, size: int) -> list[Self]:
+        """Consecutive batches of at most `size` rows."""
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        """Concatenate along the batch axis."""
+        joined = {}
+        for name, part in batches[0]._parts().items():
+            column = [getattr(batch, name) for batch in batches]
+            joined[name] = type(part).join(column) if isinstance(part, Batch) else torch.cat(column)
+        return replace(batches[0], **joined)

@@ -1,0 +1,1 @@
+"""Deflection fields as pure tensor functions. Angles and deflections are in arcsec."""

@@ -1,0 +1,1 @@
+"""Libraries of real galaxies to put behind a lens."""
