@@ -1,0 +1,79 @@
+"""Read galaxies from FITS files of stamps and from mosaics."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, get_args
+
+import numpy as np
+from astropy.io import fits
+
+from simlens.errors import InputError
+from simlens.sources.fits_stamps import stamp_cutout
+from simlens.sources.mosaic import mosaic_cutouts
+from simlens.sources.stamp import Cutout
+
+Kind = Literal["auto", "stamps", "mosaic"]
+
+FITS_SUFFIX = re.compile(r"\.(fits|fit|fts)(\.gz|\.fz)?$", re.IGNORECASE)
+NOT_SKY = re.compile(r"(ERR|ERROR|RMS|SIGMA|NOISE|VAR|IVAR|WHT|WEIGHT|DQ|CTX|CON|MASK|SEG|PSF)")
+# With kind="auto", an image is a mosaic when either side is longer than this.
+LARGEST_AUTOMATIC_STAMP = 512
+LARGEST_SIDE = {"stamp": 2048, "mosaic": 25_000}
+
+
+def fits_files(inputs: Sequence[str | Path]) -> list[Path]:
+    """The files that `inputs` name, once each. A folder stands for the FITS files directly inside it."""
+    files: dict[Path, Path] = {}
+    for path in map(Path, inputs):
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+        found = [path]
+        if path.is_dir():
+            found = sorted(file for file in path.glob("[!.]*") if FITS_SUFFIX.search(file.name))
+            if not found:
+                raise InputError(f"The folder {path} holds no FITS files.")
+        files |= {file.resolve(): file for file in found}
+    return list(files.values())
+
+
+def read_cutouts(path: Path, kind: Kind = "auto") -> Iterator[Cutout]:
+    """The galaxies in every image of a FITS file, named "FILE/EXTENSION", then a plane or a position."""
+    if kind not in get_args(Kind):
+        raise InputError(f"Unknown kind of input {kind!r}: choose from {', '.join(get_args(Kind))}.")
+    stem = FITS_SUFFIX.sub("", path.name)
+    labels: set[str] = set()
+    try:
+        with fits.open(path, memmap=False) as file:
+            for index, hdu in enumerate(file):
+                if hdu.is_image and len(hdu.shape) >= 2 and not NOT_SKY.fullmatch(hdu.name.upper()):
+                    label = f"{hdu.name}{index}" if hdu.name in labels or not hdu.name else hdu.name
+                    labels.add(label)
+                    yield from _image_cutouts(f"{stem}/{label}", hdu.section, kind, f"{path}[{label}]")
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as FITS, or is cut short: {error}") from error
+    if not labels:
+        raise InputError(f"{path} holds no image of the sky.")
+
+
+def _image_cutouts(name: str, pixels: fits.Section, kind: Kind, where: str) -> Iterator[Cutout]:
+    *planes, height, width = pixels.shape
+    if len(planes) > 1 or (planes and kind == "mosaic"):
+        raise InputError(f"{where} has {len(pixels.shape)} axes. A mosaic has 2, and a cube of stamps has 3.")
+    large = not planes and max(height, width) > LARGEST_AUTOMATIC_STAMP
+    role = "mosaic" if kind == "mosaic" or (kind == "auto" and large) else "stamp"
+    if max(height, width) > LARGEST_SIDE[role]:
+        raise InputError(
+            f"{where} is {width} × {height} pixels, and a {role} may have at most {LARGEST_SIDE[role]} on a "
+            "side. Cut it into pieces."
+        )
+    if role == "mosaic":
+        yield from mosaic_cutouts(f"{name}-", pixels)
+        return
+    stamps = {f"{name}-{plane:04d}": plane for plane in range(planes[0])} if planes else {name: slice(None)}
+    for stamp_name, selection in stamps.items():
+        if cutout := stamp_cutout(stamp_name, np.asarray(pixels[selection], dtype=float)):
+            yield cutout
