@@ -1,0 +1,181 @@
+"""The deflection of many haloes on a ray grid: an exact direct sum, and the fast path that it checks.
+
+The fast path writes each halo's α(R)/R as a sum of Gaussians of fixed widths. Gaussians factorise in x and
+y, so the heaviest haloes cost one matrix product. The rest are deposited on a mesh and convolved by FFT with
+the few kernels that span the whole family of scale radii, at a cost that hardly depends on their number.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+import torch
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+from simlens.batch import Batch
+from simlens.cosmology import Geometry
+from simlens.grid import Grid
+from simlens.profiles.haloes import HaloProfile
+from simlens.profiles.power_law import CORE_SQUARED
+from simlens.scene import Subhaloes
+
+_HEAVIEST = 12
+_KERNELS = 5
+_WIDTH_RATIO = 1.6
+_LOG_SCALE = np.linspace(math.log(1e-4), math.log(1e3), 2048)
+_DIRECT_CHUNK = 2**18
+
+
+@dataclass(frozen=True)
+class AngularHaloes(Batch):
+    """Haloes in lensing units, [B, N]: α(R) = strength · projected_mass(R / scale) / R, all in arcsec."""
+
+    strength: Tensor
+    scale: Tensor
+    x: Tensor
+    y: Tensor
+    profile: HaloProfile
+
+    @classmethod
+    def of(cls, subhaloes: Subhaloes, geometry: Geometry) -> Self:
+        return cls(
+            subhaloes.mass / (math.pi * geometry.critical_density[:, None]),
+            subhaloes.radius / (subhaloes.profile.radius_per_scale * geometry.kpc_per_arcsec[:, None]),
+            subhaloes.x,
+            subhaloes.y,
+            subhaloes.profile,
+        )
+
+
+def direct_deflection(haloes: AngularHaloes, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The exact, differentiable sum at rays (x, y), which broadcast to [B, rows, columns]."""
+    shape = torch.broadcast_shapes(x.shape, y.shape, (len(haloes), 1, 1))
+    total_x = total_y = x.new_zeros(shape)
+    step = max(1, _DIRECT_CHUNK // math.prod(shape))
+    for start in range(0, haloes.x.shape[1], step):
+        some = haloes[:, start : start + step, None, None]
+        offset_x, offset_y = x.unsqueeze(-3) - some.x, y.unsqueeze(-3) - some.y
+        squared = offset_x**2 + offset_y**2 + CORE_SQUARED
+        pull = some.strength * some.profile.projected_mass(squared.sqrt() / some.scale) / squared
+        total_x, total_y = total_x + (pull * offset_x).sum(1), total_y + (pull * offset_y).sum(1)
+    return total_x, total_y
+
+
+def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> tuple[Tensor, Tensor]:
+    """The sum at the rays of `grid`, for haloes with |x|, |y| ≤ `reach`."""
+    separation = reach + max(grid.height, grid.width) * grid.pixel_scale / 2
+    extent = 12.0 * 2 ** max(0, math.ceil(math.log2(1.5 * separation / 12)))
+    mixture = _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device)
+    if haloes.x.shape[1] <= _HEAVIEST:
+        return _separable_sum(haloes, mixture, grid)
+    heaviest = haloes.strength.topk(_HEAVIEST).indices
+    heavy_x, heavy_y = _separable_sum(haloes.map(lambda column: column.gather(1, heaviest)), mixture, grid)
+    nodes = 16 * next_fast_len(math.ceil(separation / grid.pixel_scale / 8) + 1, real=True)
+    light = _mesh_sum(haloes, haloes.strength.scatter(1, heaviest, 0), mixture, grid, nodes)
+    return heavy_x.add_(light[:, 0]), heavy_y.add_(light[:, 1])
+
+
+@dataclass(frozen=True, eq=False)
+class _Mixture:
+    """α(R)/R = Σ weight · exp(−R² / 2 width²) for a halo of unit strength, tabulated over `_LOG_SCALE`."""
+
+    widths: Tensor
+    weights: Tensor
+    kernel_weights: Tensor
+    """[kernels, widths]: the mixtures that the mesh convolves with."""
+    kernel_shares: Tensor
+    """[scales, kernels]: a halo as a sum of those kernels."""
+
+
+@lru_cache(maxsize=16)
+def _mixture(profile: HaloProfile, pixel_scale: float, extent: float, device: torch.device) -> _Mixture:
+    smallest = 0.15 * pixel_scale
+    widths = smallest * _WIDTH_RATIO ** np.arange(math.ceil(math.log(extent / smallest, _WIDTH_RATIO)) + 1)
+    radius, scale = np.geomspace(smallest, extent, 300)[:, None], np.exp(_LOG_SCALE)
+    deflection = profile.projected_mass(torch.from_numpy(radius / scale)).numpy() / radius
+    # Errors count by the area that they cover, out to the size of a lens.
+    metric = radius / (1 + radius / (60 * pixel_scale))
+    design = metric * radius * np.exp(-(radius**2) / (2 * widths**2)) / widths**2
+    weights = np.linalg.lstsq(design, metric * deflection)[0]
+
+    # Scale radii count by their share of a population's squared deflection, up to the heaviest haloes.
+    importance = scale / (1 + (scale / (6 * pixel_scale)) ** 1.5)
+    kernels = np.linalg.svd((design @ weights * importance)[:, ::8], full_matrices=False)[0][:, :_KERNELS]
+    kernel_weights = np.linalg.lstsq(design, kernels)[0]
+    tables = widths, weights.T / widths**2, kernel_weights.T / widths**2, (design @ weights).T @ kernels
+    return _Mixture(*(torch.tensor(table, dtype=torch.float32).contiguous().to(device) for table in tables))
+
+
+def _at_scale(table: Tensor, scale: Tensor) -> Tensor:
+    position = ((scale.log() - _LOG_SCALE[0]) / (_LOG_SCALE[1] - _LOG_SCALE[0])).clamp(0, len(table) - 1.001)
+    row = position.long()
+    below, above = (torch.embedding(table, index) for index in (row, row + 1))
+    return below.lerp_(above, (position - row)[..., None])
+
+
+def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> tuple[Tensor, Tensor]:
+    weights = (_at_scale(mixture.weights, haloes.scale) * haloes.strength[..., None])[..., None]
+    x, y = grid.axes(haloes.x)
+    offset_x, offset_y = x - haloes.x[..., None, None], y - haloes.y[..., None, None]
+    # The floor keeps the products clear of subnormal numbers, which CPUs handle slowly.
+    bell_x, bell_y = (
+        (offset**2 * (-0.5 / mixture.widths[:, None] ** 2)).clamp_(min=-25).exp_() for offset in (offset_x, offset_y)
+    )
+    bell_y *= weights
+    return (
+        bell_y.flatten(1, 2).mT @ (bell_x * offset_x).flatten(1, 2),
+        (bell_y * offset_y).flatten(1, 2).mT @ bell_x.flatten(1, 2),
+    )
+
+
+def _mesh_sum(haloes: AngularHaloes, strength: Tensor, mixture: _Mixture, grid: Grid, nodes: int) -> Tensor:
+    """[B, 2, rows, columns], from a periodic mesh of `nodes`² pixels whose first node is the first ray."""
+    x, y = grid.axes(haloes.x)
+    (column, weight_x), (row, weight_y) = (
+        _spread((position - axis[0]) / grid.pixel_scale, nodes) for position, axis in ((haloes.x, x), (haloes.y, y))
+    )
+    shares = (_at_scale(mixture.kernel_shares, haloes.scale) * strength[..., None]).mT.contiguous()
+    node = (row[:, :, None] * nodes + column[:, None]).flatten(1)
+    deposit = (shares[:, :, None] * (weight_y[:, :, None] * weight_x[:, None]).flatten(1, 2)[:, None]).flatten(2)
+    mesh = shares.new_zeros(len(shares), _KERNELS, nodes**2).scatter_add_(2, node[:, None].expand_as(deposit), deposit)
+
+    spectra = torch.fft.rfft2(mesh.unflatten(2, (nodes, nodes)))
+    kernels = _kernel_spectra(mixture, grid.pixel_scale, nodes)
+    field = spectra[:, 0, None] * kernels[0]
+    for k in range(1, _KERNELS):
+        field.addcmul_(spectra[:, k, None], kernels[k])
+
+    # Zero-padding the spectrum interpolates from the mesh to the rays. Rows outside the image are never made.
+    fine, half = nodes * grid.supersampling, nodes // 2
+    padded = field.new_zeros(len(field), 2, half + 1, fine)
+    padded[..., :half], padded[..., -half:] = field[:, :, :half].mT, field[:, :, half:].mT
+    rows = torch.fft.ifft(padded, norm="forward")[..., : len(y)]
+    return torch.fft.irfft(rows.mT, fine, norm="forward")[..., : len(x)]
+
+
+def _spread(position: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+    """The three nearest nodes and their quadratic-spline weights, each [B, 3, N]."""
+    nearest = position.round()
+    offset = position - nearest
+    weights = torch.stack([(0.5 - offset) ** 2 / 2, 0.75 - offset**2, (0.5 + offset) ** 2 / 2], 1)
+    index = nearest[:, None] + torch.arange(-1, 2, device=position.device)[:, None]
+    return (index - nodes * (index / nodes).floor()).long(), weights
+
+
+@lru_cache(maxsize=8)
+def _kernel_spectra(mixture: _Mixture, pixel_scale: float, nodes: int) -> Tensor:
+    """[kernels, 2, nodes, nodes/2 + 1]: each kernel's α_x and α_y, with the deposit's smoothing undone."""
+    fine, device = 8, mixture.widths.device
+    offset = torch.fft.fftfreq(nodes * fine, 1 / (nodes * pixel_scale), dtype=torch.float64, device=device)
+    # The last 8 pixels before the mesh wraps are beyond every ray: fade out there, so that nothing rings.
+    fade = torch.sin(math.pi / 2 * ((nodes / 2 - offset.abs() / pixel_scale) / 8).clamp(0, 1)) ** 2
+    bell = fade * torch.exp(-0.5 * (offset / mixture.widths[:, None]) ** 2)
+    frequency = torch.fft.fftfreq(nodes, dtype=torch.float64, device=device)
+    band, window = (frequency * nodes).round().long(), (frequency.abs() < 0.5) / torch.sinc(frequency) ** 3
+    even, odd = (torch.fft.fft(curve, norm="forward")[:, band] * window for curve in (bell, bell * offset))
+    along_y, along_x = torch.stack([even, odd]), torch.stack([odd, even])[..., : nodes // 2 + 1]
+    weights = mixture.kernel_weights.to(even.dtype)
+    return torch.einsum("kg,cgy,cgx->kcyx", weights, along_y, along_x).to(torch.complex64).contiguous()

@@ -1,0 +1,130 @@
+"""From a scene to the light on a ray grid, before the PSF."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from simlens.grid import Grid
+from simlens.halo_field import AngularHaloes, direct_deflection, fast_deflection
+from simlens.profiles import multipoles, power_law
+from simlens.scene import Lens, LensLight, Scene, Source
+
+_ANTIALIAS = 0.4
+"""Sources are smoothed by a Gaussian of this many ray spacings, since the rays cannot sample finer detail."""
+_DE_VAUCOULEURS = 7.669249
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sizes that depend on a scene's values. Read on the host first, so that the device never reports back."""
+
+    exact: bool
+    terms: int
+    harmonics: int
+    """The highest circular harmonic of the multipoles; 0 without any."""
+    reach: float
+    """The largest |x| or |y| of a subhalo."""
+    has_sheet: bool
+
+    @classmethod
+    def of(cls, scene: Scene, exact: bool = False) -> Self:
+        lens, haloes = scene.lens, scene.subhaloes
+        flattest = float(lens.axis_ratio.detach().min())
+        harmonics = 0
+        if lens.multipole_amplitude.requires_grad or lens.multipole_amplitude.any():
+            tail = power_law.series_length(flattest, 1e-11 if exact else 1e-5) if lens.elliptical_multipoles else 0
+            harmonics = max(multipoles.ORDERS) + 2 * tail
+        reach = 0.0
+        if haloes is not None and haloes.x.numel():
+            reach = float(torch.maximum(haloes.x.abs().max(), haloes.y.abs().max()).detach())
+        terms = power_law.series_length(flattest, 1e-10 if exact else 3e-6)
+        return cls(exact, terms, harmonics, reach, haloes is not None and bool(haloes.sheet.any()))
+
+
+def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: int) -> tuple[Tensor, Tensor]:
+    """The deflection of power law, multipoles and shear at rays that broadcast to [B, rows, columns].
+
+    The shear vanishes at the origin of x and y.
+    """
+    each = lens[:, None, None]
+    offset_x, offset_y = x - each.x, y - each.y
+    total_x, total_y = power_law.deflection(
+        offset_x, offset_y, each.einstein_radius, each.slope, each.axis_ratio, each.position_angle, terms
+    )
+    if harmonics:
+        flattening = each.axis_ratio if lens.elliptical_multipoles else torch.ones_like(each.axis_ratio)
+        series = multipoles.harmonics(each.multipole_amplitude, each.multipole_angle, each.slope, flattening, harmonics)
+        extra_x, extra_y = multipoles.deflection(
+            offset_x, offset_y, each.einstein_radius, each.slope, each.position_angle, series
+        )
+        total_x, total_y = total_x.add_(extra_x), total_y.add_(extra_y)
+    return (
+        total_x.add_(each.shear_1 * x).add_(each.shear_2 * y),
+        total_y.add_(each.shear_2 * x).sub_(each.shear_1 * y),
+    )
+
+
+def trace_smooth(lens: Lens, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
+    """Where each ray meets the source plane if there are no subhaloes: x and y, each [B, rows, columns]."""
+    x, y = grid.axes(lens.x)
+    deflection_x, deflection_y = smooth_deflection(lens, x[None], y[:, None], plan.terms, plan.harmonics)
+    return x - deflection_x, y[:, None] - deflection_y
+
+
+def perturb(rays: tuple[Tensor, Tensor], scene: Scene, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
+    """`rays` of the smooth lens, moved by the scene's subhaloes and their sheet."""
+    if scene.subhaloes is None:
+        return rays
+    source_x, source_y = rays
+    x, y = grid.axes(source_x)
+    if scene.subhaloes.x.shape[1]:
+        haloes = AngularHaloes.of(scene.subhaloes, scene.geometry)
+        deflection_x, deflection_y = (
+            direct_deflection(haloes, x[None], y[:, None]) if plan.exact else fast_deflection(haloes, grid, plan.reach)
+        )
+        source_x, source_y = source_x - deflection_x, source_y - deflection_y
+    if plan.has_sheet:
+        convergence = (scene.subhaloes.sheet / scene.geometry.critical_density)[:, None, None]
+        source_x = source_x - convergence * (x - scene.lens.x[:, None, None])
+        source_y = source_y - convergence * (y[:, None] - scene.lens.y[:, None, None])
+    return source_x, source_y
+
+
+def source_brightness(source: Source, grid: Grid) -> Tensor:
+    """[B, n, n] stamps as the rays see them: without finer detail than they can sample, in e⁻/s per ray."""
+    size = source.stamp.shape[-1]
+    index = torch.arange(size, dtype=source.stamp.dtype, device=source.stamp.device)
+    sharpness = -0.5 * (source.stamp_scale / (_ANTIALIAS * grid.spacing)) ** 2
+    blur = ((index - index[:, None]) ** 2 * sharpness[:, None, None]).clamp(min=-25).exp()
+    blur = blur / blur.sum(1, keepdim=True)
+    per_ray = source.flux * (grid.spacing / source.stamp_scale) ** 2
+    return blur @ source.stamp @ blur.mT * per_ray[:, None, None]
+
+
+def lensed_light(brightness: Tensor, source: Source, rays: tuple[Tensor, Tensor], grid: Grid) -> Tensor:
+    """[B, H, W] e⁻/s per pixel from the source, whose `brightness` is read bilinearly where `rays` land."""
+    unit = 2 / (brightness.shape[-1] * source.stamp_scale)
+    cos, sin = unit * source.angle.cos(), unit * source.angle.sin()
+    from_x = torch.stack([source.parity * cos, -sin], 1)[..., None, None]
+    from_y = torch.stack([source.parity * sin, cos], 1)[..., None, None]
+    origin = -(from_x * source.x[:, None, None, None] + from_y * source.y[:, None, None, None])
+    stamp_position = (from_x * rays[0][:, None]).addcmul_(from_y, rays[1][:, None]).add_(origin)
+    sampled = functional.grid_sample(brightness[:, None], stamp_position.permute(0, 2, 3, 1), align_corners=False)
+    return grid.pixelate(sampled[:, 0])
+
+
+def galaxy_light(light: LensLight, lens: Lens, grid: Grid) -> Tensor:
+    """[B, H, W] e⁻/s per pixel from the lens galaxy. Its cusp is softened over a quarter of a ray spacing."""
+    x, y = grid.axes(lens.x)
+    each, radius = lens[:, None, None], light.half_light_radius[:, None, None]
+    x, y = (x - each.x) / radius, (y[:, None] - each.y) / radius
+    cos, sin, root = each.position_angle.cos(), each.position_angle.sin(), each.axis_ratio.sqrt()
+    major, minor = root * cos * x + root * sin * y, cos / root * y - sin / root * x
+    squared = (major * major).addcmul_(minor, minor).add_((grid.spacing / 4 / radius) ** 2)
+    profile = (squared.rsqrt().rsqrt().sqrt() * -_DE_VAUCOULEURS).exp_()
+    peak = light.flux[:, None, None] * _DE_VAUCOULEURS**8 / (math.pi * math.factorial(8)) * (grid.spacing / radius) ** 2
+    return grid.pixelate(profile) * peak
