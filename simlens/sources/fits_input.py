@@ -1,8 +1,10 @@
 """Read galaxies from FITS files of stamps and from mosaics."""
 
+import hashlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -23,26 +25,27 @@ LARGEST_AUTOMATIC_STAMP = 512
 LARGEST_SIDE = {"stamp": 2048, "mosaic": 25_000}
 
 
-def fits_files(inputs: Sequence[str | Path]) -> list[Path]:
-    """The files that `inputs` name, once each. A folder stands for the FITS files directly inside it."""
-    files: dict[Path, Path] = {}
-    for path in map(Path, inputs):
-        if not path.exists():
-            raise InputError(f"{path} does not exist.")
-        found = [path]
-        if path.is_dir():
-            found = sorted(file for file in path.glob("[!.]*") if FITS_SUFFIX.search(file.name))
-            if not found:
-                raise InputError(f"The folder {path} holds no FITS files.")
-        files |= {file.resolve(): file for file in found}
-    return list(files.values())
+def fits_files(path: Path) -> list[Path]:
+    """The file itself, or the FITS files directly inside a folder."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    if files := sorted(file for file in path.glob("[!.]*") if FITS_SUFFIX.search(file.name)):
+        return files
+    raise InputError(f"The folder {path} holds no FITS files.")
+
+
+def file_stem(path: Path) -> str:
+    """What the names of a file's galaxies start with."""
+    return FITS_SUFFIX.sub("", path.name)
 
 
 def read_cutouts(path: Path, kind: Kind = "auto") -> Iterator[Cutout]:
     """The galaxies in every image of a FITS file, named "FILE/EXTENSION", then a plane or a position."""
     if kind not in get_args(Kind):
         raise InputError(f"Unknown kind of input {kind!r}: choose from {', '.join(get_args(Kind))}.")
-    stem = FITS_SUFFIX.sub("", path.name)
+    stem = file_stem(path)
     labels: set[str] = set()
     try:
         with fits.open(path, memmap=False) as file:
@@ -75,5 +78,6 @@ def _image_cutouts(name: str, pixels: fits.Section, kind: Kind, where: str) -> I
         return
     stamps = {f"{name}-{plane:04d}": plane for plane in range(planes[0])} if planes else {name: slice(None)}
     for stamp_name, selection in stamps.items():
-        if cutout := stamp_cutout(stamp_name, np.asarray(pixels[selection], dtype=float)):
-            yield cutout
+        image = np.asarray(pixels[selection], dtype=float)
+        if cutout := stamp_cutout(stamp_name, image):
+            yield replace(cutout, checksum=hashlib.sha256(image.astype("<f8").tobytes()).hexdigest()[:12])

@@ -27,11 +27,14 @@ def stamp_cutout(name: str, image: np.ndarray) -> Cutout | None:
 
 def _cut_at_isophote(name: str, image: np.ndarray, covered: np.ndarray) -> Cutout | None:
     """No sky is left, so the noise comes from the fainter half of the galaxy."""
-    body = ndimage.binary_erosion(ndimage.binary_fill_holes(ndimage.binary_closing(covered)))
+    whole = covered | ndimage.binary_fill_holes(ndimage.binary_closing(covered))
+    body = ndimage.binary_erosion(whole)
     if not body.any():
         return None
+    # A pixel that fell below the isophote would be a pit: raise it to the isophote.
+    image = np.where(whole & ~covered, np.percentile(image[covered], 2), image)
     smooth = smoothed(image)
-    return Cutout(name, image, covered, fine_noise(image, body & (smooth <= np.median(smooth[body]))))
+    return Cutout(name, image, whole, fine_noise(image, body & (smooth <= np.median(smooth[body]))))
 
 
 def _on_sky(name: str, image: np.ndarray, covered: np.ndarray) -> Cutout | None:

@@ -37,7 +37,8 @@ def mosaic_cutouts(prefix: str, pixels: np.ndarray | fits.Section, tile: int = T
             for peak, cut, footprint, noise in _galaxies(image):
                 row, column = peak + np.array([first_row, first_column])
                 if top <= row < top + tile and left <= column < left + tile:
-                    yield Cutout(f"{prefix}{row:05d}-{column:05d}", cut, footprint, noise, POINT_LIKE_RADIUS)
+                    name = f"{prefix}{row:05d}-{column:05d}"
+                    yield Cutout(name, cut, footprint, noise, POINT_LIKE_RADIUS, (row, column))
 
 
 def _galaxies(image: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, float]]:

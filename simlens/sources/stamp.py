@@ -13,7 +13,9 @@ CENTRE = (STAMP_SIZE - 1) / 2
 OUTER_RADIUS = CENTRE - 2
 # The taper rises from 0 to 1 between these levels of the blurred footprint.
 TAPER_LEVELS = (0.3, 0.98)
-PADDING = 4
+# In pixels of the input.
+FADE_LENGTH = 3.0
+PADDING = 6
 
 _OFFSETS = np.arange(STAMP_SIZE) - CENTRE
 _RADIUS = np.hypot(_OFFSETS[:, None], _OFFSETS)
@@ -28,6 +30,8 @@ class Cutout:
     footprint: [H, W], true on the pixels that belong to this galaxy and not to the sky or a neighbour.
     noise: in the units of `image`, as `denoise.fine_noise` measures it.
     point_like_radius: the half-light radius, in pixels, below which an object shows only the PSF.
+    position: (row, column) of its peak, if it was cut from a larger picture.
+    checksum: identifies the stamp that it came from, whatever its file is called.
     """
 
     name: str
@@ -35,6 +39,8 @@ class Cutout:
     footprint: np.ndarray
     noise: float
     point_like_radius: float = 1.5
+    position: tuple[int, int] | None = None
+    checksum: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,20 @@ class Galaxy:
 
     half_light_radius: in stamp pixels.
     input_pixel: the width of a pixel of the cutout, in stamp pixels. It sets the finest real detail.
+    position, checksum: as in its cutout.
     """
 
     name: str
     stamp: np.ndarray
     half_light_radius: float
     input_pixel: float
+    position: tuple[int, int] | None
+    checksum: str
+
+    @property
+    def size(self) -> float:
+        """The half-light radius in pixels of the cutout."""
+        return self.half_light_radius / self.input_pixel
 
 
 def make_galaxy(cutout: Cutout) -> Galaxy | None:
@@ -58,7 +72,7 @@ def make_galaxy(cutout: Cutout) -> Galaxy | None:
     outline = _outline(footprint, image)
     if outline is None:
         return None
-    light = denoise(image, cutout.noise)
+    light = denoise(_continued(image, footprint), cutout.noise)
 
     # A first, generous view locates the tapered galaxy, and the second frames it.
     inside = np.argwhere(outline > TAPER_LEVELS[0])
@@ -77,7 +91,9 @@ def make_galaxy(cutout: Cutout) -> Galaxy | None:
     radius = half_light_radius(stamp)
     if radius * step < cutout.point_like_radius:
         return None
-    return Galaxy(cutout.name, stamp.astype(np.float32), radius, float(1 / step))
+    return Galaxy(
+        cutout.name, stamp.astype(np.float32), radius, float(1 / step), cutout.position, cutout.checksum
+    )
 
 
 def half_light_radius(stamp: np.ndarray) -> float:
@@ -115,6 +131,13 @@ def _outline(footprint: np.ndarray, image: np.ndarray) -> np.ndarray | None:
     thickness = ndimage.distance_transform_edt(body).max()
     outline = ndimage.gaussian_filter(body.astype(float), max(0.8, 0.3 * thickness), mode="constant")
     return outline / outline.max()
+
+
+def _continued(image: np.ndarray, footprint: np.ndarray) -> np.ndarray:
+    """Let the light fade beyond the footprint, so that no step remains where the taper overhangs it."""
+    distance, nearest = ndimage.distance_transform_edt(~footprint, return_indices=True)
+    beyond = ndimage.gaussian_filter(image[tuple(nearest)], 1.0) * np.exp(-distance / FADE_LENGTH)
+    return np.where(footprint, image, beyond)
 
 
 def _tapered_view(light: np.ndarray, outline: np.ndarray, centre: np.ndarray, step: float) -> np.ndarray:
