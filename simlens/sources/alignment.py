@@ -87,7 +87,7 @@ def find_alignment(reference: Sequence[Galaxy], other: Sequence[Galaxy]) -> Alig
 def aligned_correlation(
     reference: Sequence[Galaxy], other: Sequence[Galaxy], alignment: Alignment
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The correlation [n, m] of each pair once aligned, and its excess over the mirror image and half turn."""
+    """Each aligned pair's correlation [n, m], and its excess over the mirror image and the half turn."""
     detail = np.concatenate([_detail(galaxy, alignment.scale) for galaxy in other])
     at = (slice(None), int(alignment.flipped), alignment.angle)
     correlation, excess = np.zeros((2, len(reference), len(other)), dtype=np.float32)

@@ -48,7 +48,7 @@ def load_library(path: str | Path | None) -> SourceLibrary:
 
 
 def regenerate_split_list(inputs: Sequence[str | Path], path: str | Path = SPLIT_LIST) -> None:
-    """Split the built-in galaxies and those of `inputs` afresh. Models must then be trained again."""
+    """Match the built-in galaxies with those of `inputs`, and write the list of their splits."""
     builtin = filter(None, map(make_galaxy, deep_field_cutouts()))
     write_split_list([*builtin, *_read_galaxies(inputs, "auto")], path)
 
@@ -56,8 +56,7 @@ def regenerate_split_list(inputs: Sequence[str | Path], path: str | Path = SPLIT
 @cache
 def _builtin_galaxies() -> tuple[Galaxy, ...]:
     """Only listed ones: a borderline galaxy that another JPEG decoder lets in has not been matched."""
-    galaxies = filter(None, map(make_galaxy, deep_field_cutouts()))
-    return tuple(galaxy for galaxy in galaxies if listed_split(galaxy))
+    return tuple(filter(None, map(make_galaxy, filter(listed_split, deep_field_cutouts()))))
 
 
 def _read_galaxies(inputs: Sequence[str | Path], kind: "Kind") -> list[Galaxy]:

@@ -21,8 +21,19 @@ def stamp_cutout(name: str, image: np.ndarray) -> Cutout | None:
     frame = np.ones_like(covered)
     frame[1:-1, 1:-1] = False
     if covered[frame].mean() < 0.75 and (image[covered] < 0).mean() < 0.1:
-        return _cut_at_isophote(name, image, covered)
-    return _on_sky(name, image, covered)
+        cutout = _cut_at_isophote(name, image, covered)
+    else:
+        cutout = _on_sky(name, image, covered)
+    return None if cutout is None or _has_cosmic_ray(cutout) else cutout
+
+
+def _has_cosmic_ray(cutout: Cutout) -> bool:
+    """Whether a bright pixel rises further above its neighbours than any well-sampled PSF allows."""
+    spike = cutout.image - 3 * ndimage.median_filter(cutout.image, 3)
+    interior = ndimage.binary_erosion(cutout.footprint)
+    return bool(
+        spike[interior].max(initial=0) > 0.4 * cutout.image[cutout.footprint].max() + 5 * cutout.noise
+    )
 
 
 def _cut_at_isophote(name: str, image: np.ndarray, covered: np.ndarray) -> Cutout | None:

@@ -133,7 +133,9 @@ class SourceLibrary:
             stamps = self.stamps[members[np.linspace(0, len(members) - 1, shown).astype(int)]].cpu().numpy()
             tiles = np.zeros((rows_per_split * columns, STAMP_SIZE, STAMP_SIZE))
             tiles[:shown] = np.sqrt(stamps / stamps.max(axis=(1, 2), keepdims=True))[:, ::-1]
-            axes.imshow(np.vstack([np.hstack(row) for row in np.split(tiles, rows_per_split)]), cmap="magma")
+            axes.imshow(
+                np.vstack([np.hstack(list(row)) for row in np.split(tiles, rows_per_split)]), cmap="magma"
+            )
             axes.set_title(f"{split}: {shown} of {len(members)} galaxies", loc="left", fontsize=10)
             axes.set_axis_off()
         return figure

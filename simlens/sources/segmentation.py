@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from photutils.segmentation import deblend_sources, detect_sources
 from scipy import ndimage
+from scipy.cluster.hierarchy import DisjointSet
 
 from simlens.sources.denoise import MAD_TO_SIGMA
 
@@ -38,6 +39,7 @@ def segments(smooth: np.ndarray, threshold: float | np.ndarray) -> Iterator[tupl
         return
     found = detect_sources(smooth, threshold, MINIMUM_AREA)
     labels = deblend_sources(smooth, found, MINIMUM_AREA, contrast=DEBLEND_CONTRAST, progress_bar=False).data
+    labels = _rejoin_clumps(smooth, labels)
     for label, tight in enumerate(ndimage.find_objects(labels), start=1):
         box = tuple(slice(max(side.start - MARGIN, 0), side.stop + MARGIN) for side in tight)
         yield box, labels[box] == label
@@ -47,3 +49,17 @@ def is_blend(smooth: np.ndarray, footprint: np.ndarray) -> bool:
     """Whether the footprint ends while the light is still bright, as it does against a close neighbour."""
     border = ndimage.binary_dilation(footprint) & ~footprint
     return bool(smooth[border].max(initial=0) > BLEND_CONTRAST * smooth[footprint].max())
+
+
+def _rejoin_clumps(smooth: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Merge touching segments that are blends of each other: they are the clumps of one galaxy."""
+    peaks = np.zeros(labels.max() + 1)
+    np.maximum.at(peaks, labels[labels > 0], smooth[labels > 0])
+    galaxies = DisjointSet(range(len(peaks)))
+    for light, label in ((smooth, labels), (smooth.T, labels.T)):
+        touching = (label[1:] != label[:-1]) & (label[1:] > 0) & (label[:-1] > 0)
+        first, second = label[1:][touching], label[:-1][touching]
+        joined = light[1:][touching] > BLEND_CONTRAST * np.maximum(peaks[first], peaks[second])
+        for pair in zip(first[joined].tolist(), second[joined].tolist(), strict=True):
+            galaxies.merge(*pair)
+    return np.unique([galaxies[label] for label in range(len(peaks))], return_inverse=True)[1][labels]

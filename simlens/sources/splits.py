@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from simlens.sources.library import SPLITS, Split
-from simlens.sources.stamp import Galaxy
+from simlens.sources.stamp import Cutout, Galaxy
 from simlens.storage import atomic
 
 SPLIT_LIST = Path(__file__).with_name("splits.csv")
 SHARES = np.array([0.65, 0.15, 0.20])
 
 
-def listed_split(galaxy: Galaxy) -> Split | None:
+def listed_split(galaxy: Galaxy | Cutout) -> Split | None:
     """The split in the packaged list, which knows a FITS stamp by its pixels and a built-in one by name."""
     return _split_list().get(galaxy.checksum or galaxy.name)
 
@@ -39,7 +39,11 @@ def assign_splits(galaxies: Sequence[Galaxy]) -> list[Split]:
 
 
 def write_split_list(galaxies: Sequence[Galaxy], path: str | Path) -> None:
-    """Match `galaxies` afresh, and deal out the groups so that each origin has close to the right shares."""
+    """Match `galaxies` afresh and list them.
+
+    A group keeps the most guarded split already listed for it, so that trained models stay valid. New groups
+    are dealt out so that each origin has close to the right shares.
+    """
     origins, origin = np.unique([galaxy.name.split("/")[0] for galaxy in galaxies], return_inverse=True)
     wanted = np.bincount(origin)[:, None] * SHARES
     dealt = np.zeros_like(wanted)
@@ -47,7 +51,8 @@ def write_split_list(galaxies: Sequence[Galaxy], path: str | Path) -> None:
     lines = []
     for number, group in enumerate(groups):
         members = np.bincount(origin[group], minlength=len(origins))
-        choice = np.argmin(members @ ((dealt + members[:, None] / 2) / wanted))
+        listed = [SPLITS.index(split) for row in group if (split := listed_split(galaxies[row]))]
+        choice = max(listed, default=int(np.argmin(members @ ((dealt + members[:, None] / 2) / wanted))))
         dealt[:, choice] += members
         lines += [(galaxies[row].name, SPLITS[choice], number, galaxies[row].checksum) for row in group]
     with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:

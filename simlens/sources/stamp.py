@@ -129,7 +129,10 @@ def _outline(footprint: np.ndarray, image: np.ndarray) -> np.ndarray | None:
     brightest = 1 + np.argmax(np.bincount(parts.ravel(), image.ravel())[1:])
     body = ndimage.binary_fill_holes(parts == brightest)
     thickness = ndimage.distance_transform_edt(body).max()
-    outline = ndimage.gaussian_filter(body.astype(float), max(0.8, 0.3 * thickness), mode="constant")
+    # However thin the galaxy, its taper must span several pixels of the stamp.
+    stamp_pixel = np.hypot(*np.ptp(np.argwhere(body), axis=0)) / STAMP_SIZE
+    width = max(0.8, 0.3 * thickness, 2.5 * stamp_pixel)
+    outline = ndimage.gaussian_filter(body.astype(float), width, mode="constant")
     return outline / outline.max()
 
 
