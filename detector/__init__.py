@@ -1,0 +1,1 @@
+"""Is there a subhalo in this image?"""

@@ -1,0 +1,1 @@
+"""What do detections say about dark matter?"""

@@ -1,0 +1,1 @@
+"""What could have been detected? Maps, expected counts, population trials and the excess."""

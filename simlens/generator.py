@@ -41,6 +41,7 @@ class Stream(IntEnum):
     MAP = 4
     TRIAL = 5
     SURVEY = 6
+    CHAIN = 7
 
 
 @settings
@@ -160,6 +161,11 @@ class MockGenerator:
             return draw.assemble(rows, hosts, config.haloes)
         rows = [draw.draw_population(*pair, config.haloes, self.mass_function) for pair in pairs]
         return draw.assemble(rows, hosts, config.haloes, self.mass_function)
+
+
+def mock_name(config: MockSettings, index: int) -> str:
+    """Ties a mock's detection to its sensitivity map."""
+    return f"{config.split}-{config.seed}-{index}"
 
 
 def fields_of(config: object, cls: type) -> dict[str, Any]:

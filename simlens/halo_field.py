@@ -3,6 +3,7 @@
 The fast path writes each halo's α(R)/R as a sum of Gaussians of fixed widths. Gaussians factorise in x and
 y, so the heaviest haloes cost one matrix product. The rest are deposited on a mesh and convolved by FFT with
 the few kernels that span the whole family of scale radii, at a cost that hardly depends on their number.
+Gaussians too narrow for the mesh are added ray by ray about each halo, for the heaviest thousand.
 """
 
 import math
@@ -22,8 +23,10 @@ from simlens.profiles.haloes import HaloProfile
 from simlens.profiles.power_law import CORE_SQUARED
 from simlens.scene import Subhaloes
 
-_HEAVIEST = 12
-_KERNELS = 5
+_HEAVIEST = 8
+_RESOLVED = 1024
+_NARROW = 4
+_KERNELS = 4
 _WIDTH_RATIO = 1.6
 _LOG_SCALE = np.linspace(math.log(1e-4), math.log(1e3), 2048)
 _DIRECT_CHUNK = 2**18
@@ -71,10 +74,16 @@ def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> tuple[Te
     mixture = _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device)
     if haloes.x.shape[1] <= _HEAVIEST:
         return _separable_sum(haloes, mixture, grid)
-    heaviest = haloes.strength.topk(_HEAVIEST).indices
-    heavy_x, heavy_y = _separable_sum(haloes.map(lambda column: column.gather(1, heaviest)), mixture, grid)
+    order = haloes.strength.topk(min(_RESOLVED, haloes.x.shape[1])).indices
+    ranked = haloes.map(lambda column: column.gather(1, order))
+    heavy_x, heavy_y = _separable_sum(ranked[:, :_HEAVIEST], mixture, grid)
+    cores = _core_sum(ranked[:, _HEAVIEST:], mixture, grid)
+
+    coreless = torch.zeros_like(haloes.x, dtype=torch.long).scatter_(1, order, len(_LOG_SCALE))
+    strength = haloes.strength.scatter(1, order[:, :_HEAVIEST], 0)
+    shares = _at_scale(mixture.kernel_shares, haloes.scale, coreless) * strength[..., None]
     nodes = 16 * next_fast_len(math.ceil(separation / grid.pixel_scale / 8) + 1, real=True)
-    light = _mesh_sum(haloes, haloes.strength.scatter(1, heaviest, 0), mixture, grid, nodes)
+    light = _mesh_sum(haloes, shares.mT.contiguous(), mixture, grid, nodes).add_(cores)
     return heavy_x.add_(light[:, 0]), heavy_y.add_(light[:, 1])
 
 
@@ -87,7 +96,7 @@ class _Mixture:
     kernel_weights: Tensor
     """[kernels, widths]: the mixtures that the mesh convolves with."""
     kernel_shares: Tensor
-    """[scales, kernels]: a halo as a sum of those kernels."""
+    """[2 scales, kernels]: a halo as a sum of those kernels, whole and then without its narrow Gaussians."""
 
 
 @lru_cache(maxsize=16)
@@ -103,16 +112,18 @@ def _mixture(profile: HaloProfile, pixel_scale: float, extent: float, device: to
 
     # Scale radii count by their share of a population's squared deflection, up to the heaviest haloes.
     importance = scale / (1 + (scale / (6 * pixel_scale)) ** 1.5)
-    kernels = np.linalg.svd((design @ weights * importance)[:, ::8], full_matrices=False)[0][:, :_KERNELS]
+    family = np.hstack([design @ weights, design[:, _NARROW:] @ weights[_NARROW:]])
+    importance = np.concatenate([importance / 10, importance])
+    kernels = np.linalg.svd((family * importance)[:, ::8], full_matrices=False)[0][:, :_KERNELS]
     kernel_weights = np.linalg.lstsq(design, kernels)[0]
-    tables = widths, weights.T / widths**2, kernel_weights.T / widths**2, (design @ weights).T @ kernels
+    tables = widths, weights.T / widths**2, kernel_weights.T / widths**2, family.T @ kernels
     return _Mixture(*(torch.tensor(table, dtype=torch.float32).contiguous().to(device) for table in tables))
 
 
-def _at_scale(table: Tensor, scale: Tensor) -> Tensor:
-    position = ((scale.log() - _LOG_SCALE[0]) / (_LOG_SCALE[1] - _LOG_SCALE[0])).clamp(0, len(table) - 1.001)
+def _at_scale(table: Tensor, scale: Tensor, first_row: Tensor | int = 0) -> Tensor:
+    position = ((scale.log() - _LOG_SCALE[0]) / (_LOG_SCALE[1] - _LOG_SCALE[0])).clamp(0, len(_LOG_SCALE) - 1.001)
     row = position.long()
-    below, above = (torch.embedding(table, index) for index in (row, row + 1))
+    below, above = (torch.embedding(table, index) for index in (first_row + row, first_row + row + 1))
     return below.lerp_(above, (position - row)[..., None])
 
 
@@ -131,13 +142,35 @@ def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> tupl
     )
 
 
-def _mesh_sum(haloes: AngularHaloes, strength: Tensor, mixture: _Mixture, grid: Grid, nodes: int) -> Tensor:
+def _core_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> Tensor:
+    """[B, 2, rows, columns] from the narrow Gaussians alone, on a small patch of rays about each halo."""
+    x, y = grid.axes(haloes.x)
+    side = 4 * grid.supersampling
+    indices, offsets, bells = [], [], []
+    for position, axis in ((haloes.x, x), (haloes.y, y)):
+        place = ((position - axis[0]) / grid.spacing)[:, None]
+        ray = (place + 1 - side / 2).floor() + torch.arange(side, device=x.device)[:, None]
+        inside = ray.clamp(0, len(axis) - 1)
+        offsets.append((ray - place) * grid.spacing)
+        exponent = offsets[-1] ** 2 * (-0.5 / mixture.widths[:_NARROW, None, None, None] ** 2)
+        bells.append(exponent.clamp_(min=-25).exp_() * (ray == inside))
+        indices.append(inside.long())
+    weights = _at_scale(mixture.weights, haloes.scale)[..., :_NARROW] * haloes.strength[..., None]
+    across, up = bells[0][:, :, None], (bells[1] * weights.permute(2, 0, 1)[:, :, None])[:, :, :, None]
+    pull = across[0] * up[0]
+    for width in range(1, _NARROW):
+        pull.addcmul_(across[width], up[width])
+    values = torch.stack([pull * offsets[0][:, None], pull * offsets[1][:, :, None]], 1).flatten(2)
+    index = (indices[1][:, :, None] * len(x) + indices[0][:, None]).flatten(1)[:, None].expand_as(values)
+    return values.new_zeros(len(values), 2, len(y) * len(x)).scatter_add_(2, index, values).unflatten(2, (len(y), -1))
+
+
+def _mesh_sum(haloes: AngularHaloes, shares: Tensor, mixture: _Mixture, grid: Grid, nodes: int) -> Tensor:
     """[B, 2, rows, columns], from a periodic mesh of `nodes`² pixels whose first node is the first ray."""
     x, y = grid.axes(haloes.x)
     (column, weight_x), (row, weight_y) = (
         _spread((position - axis[0]) / grid.pixel_scale, nodes) for position, axis in ((haloes.x, x), (haloes.y, y))
     )
-    shares = (_at_scale(mixture.kernel_shares, haloes.scale) * strength[..., None]).mT.contiguous()
     node = (row[:, :, None] * nodes + column[:, None]).flatten(1)
     deposit = (shares[:, :, None] * (weight_y[:, :, None] * weight_x[:, None]).flatten(1, 2)[:, None]).flatten(2)
     mesh = shares.new_zeros(len(shares), _KERNELS, nodes**2).scatter_add_(2, node[:, None].expand_as(deposit), deposit)

@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import torch
 import yaml
 from pydantic import Field
@@ -48,8 +49,8 @@ class Instrument:
     """AB magnitudes per arcsec²; None for no sky."""
     read_noise: NonNegative
     """e⁻ per pixel, over all reads together."""
-    psf: Optics | PathText
-    """A model, or a FITS file at the pixel scale."""
+    psf: Optics | PathText | tuple[tuple[float, ...], ...]
+    """A model, a FITS file or rows of values; the last two at the pixel scale."""
     wavelength: Positive = 0.8
     """Microns; sets the colour correction of the lens galaxy."""
     supersampling: Annotated[int, Field(ge=1, le=8)] = 2
@@ -72,6 +73,8 @@ class Instrument:
                 self.pixel_scale, optics.diameter, optics.obscuration, optics.wavelength, optics.blur, optics.size
             )
             return checked_psf(pattern, "psf.size")
+        if not isinstance(self.psf, str):
+            return checked_psf(np.array(self.psf), "psf")
         from simlens.fits_images import read_image
 
         return checked_psf(read_image(Path(self.psf))[0], self.psf)

@@ -157,14 +157,14 @@ class Subhaloes(Batch):
         return cls(mass, radius, x, y, mass.new_zeros(len(mass)), profile or NFW())
 
     @classmethod
-    def padded(cls, rows: Sequence[np.ndarray], profile: HaloProfile) -> Self:
+    def padded(cls, rows: Sequence[np.ndarray], profile: HaloProfile | None = None) -> Self:
         """From one [4, n] array of mass, radius, x and y per image."""
         table = np.zeros((4, len(rows), max(row.shape[1] for row in rows)))
         table[1] = 1
         for i, row in enumerate(rows):
             table[:, i, : row.shape[1]] = row
         mass, radius, x, y = torch.from_numpy(table)
-        return cls(mass, radius, x, y, mass.new_zeros(len(rows)), profile)
+        return cls(mass, radius, x, y, mass.new_zeros(len(rows)), profile or NFW())
 
     @property
     def count(self) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from simlens.errors import InputError
-from simlens.storage import atomic
+from simlens.storage import atomic, check_format
 
 MAX_TABLE_ROWS = 2_000_000
 MAX_TABLE_BYTES = 512 * 2**20
@@ -98,6 +98,10 @@ class Row:
         if cell not in _BOOLEANS:
             raise self._error(column, "which is neither true nor false")
         return _BOOLEANS[cell]
+
+    def check_format(self, kind: str, version: int) -> None:
+        """Refuse a row that simlens wrote in another format. Other codes' tables need state none."""
+        check_format(self._layout.path, kind, version, kind, int(self.number("format_version", version)))
 
     def _cell(self, column: str) -> str:
         width = len(self.columns)

@@ -1,0 +1,110 @@
+"""The source basis: a bilinear grid that follows the source, packed towards its brightest point."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from detector.fit.cells import Cells
+from detector.fit.inversion import Basis, Prior
+
+_CORE, _EDGE = 0.6, 5.0
+"""Node spacing is even within `_CORE`, and the grid ends at `_EDGE`, both in the source's own rms sizes."""
+_FLOOR = 0.02
+
+
+@dataclass(frozen=True)
+class SourceGrid:
+    """size² nodes inside a border that is held at zero."""
+
+    size: int
+    basis: Basis
+    slopes: Tensor
+    """[B, 2, 16, P]: the derivatives of `basis.weight` with respect to the ray's source-plane x and y."""
+    offset: Tensor
+    """[B, 2, P] of each cell from the source's centre."""
+    share: Tensor
+    """[B, P] of the lensed light in each cell."""
+    radius: Tensor
+    """[B] rms size of the source, in pixels."""
+
+    @classmethod
+    def under(cls, rays: Tensor, cells: Cells, size: int) -> Self:
+        """The grid under `rays` [B, 2, 4, P], placed by the moments of the light that they carry."""
+        position = rays.mean(2)
+        flux = cells.brightness * cells.side**2 + 1e-6
+        peaked = flux * (cells.brightness + 1e-6) ** 2
+        centre = (position * (peaked / peaked.sum(1, keepdim=True))[:, None]).sum(2, keepdim=True)
+        offset = position - centre
+        share = flux / flux.sum(1, keepdim=True)
+        moments = (offset * share[:, None]) @ offset.mT
+        xx, xy, yy = moments[:, 0, 0] + 0.05, moments[:, 0, 1], moments[:, 1, 1] + 0.05
+        # The inverse of the symmetric square root of the moments.
+        area = (xx * yy - xy**2).clamp(min=1e-4).sqrt()
+        whiten = torch.stack([yy + area, -xy, -xy, xx + area], 1) / (area * (xx + yy + 2 * area).sqrt())[:, None]
+        whiten = whiten.view(-1, 2, 2) / _CORE
+
+        scaled = (whiten @ (rays - centre[..., None]).flatten(2)).view_as(rays)
+        stretch = (size + 1) / 2 / math.asinh(_EDGE / _CORE)
+        root = (1 + scaled**2).sqrt()
+        coordinate = ((scaled.abs() + root).log().copysign(scaled) * stretch + (size - 1) / 2).clamp(-1, size)
+        low = coordinate.floor()
+        fraction = coordinate - low
+        node = torch.stack([low, low + 1], 2)
+        inside = (node >= 0) & (node < size)
+        weight = torch.stack([1 - fraction, fraction], 2) * inside / 2
+        rate = stretch / 2 / root * (coordinate > -1)
+        slope = torch.stack([-rate, rate], 2) * inside
+        node = node.clamp(0, size - 1)
+
+        def corners(along_x: Tensor, along_y: Tensor) -> Tensor:
+            return (along_y[:, :, None] * along_x[:, None]).flatten(1, 3)
+
+        index = (node[:, 1, :, None] * size + node[:, 0, None]).flatten(1, 3).long()
+        slopes = torch.stack([corners(slope[:, 0], weight[:, 1]), corners(weight[:, 0], slope[:, 1])], 1)
+        basis = Basis(index, corners(weight[:, 0], weight[:, 1]), size**2)
+        return cls(size, basis, (whiten @ slopes.flatten(2)).view_as(slopes), offset, share, area.sqrt())
+
+    def gradient(self, source: Tensor) -> Tensor:
+        """[B, 2, P] source-plane gradient of `source` [B, nodes], averaged over each cell's rays."""
+        return (self.slopes * self.basis.at_nodes(source)[:, None]).sum(2)
+
+    def relative(self, moves: Tensor) -> Tensor:
+        """Moves [B, K, 2, P] of the rays as the grid sees them: it follows any shift, stretch or shear."""
+        affine = functional.pad(self.offset, [0, 0, 0, 1], value=1)
+        weighted = affine * self.share[:, None]
+        moments = weighted @ affine.mT + 1e-3 * torch.eye(3, device=moves.device)
+        followed = torch.linalg.solve_ex(moments, weighted @ moves.flatten(1, 2).mT).result
+        return moves - (followed.mT @ affine).view_as(moves)
+
+    def prior(self, cells: Cells, strength: Tensor) -> Prior:
+        """Curvature along each axis in proportion to the local brightness, divided by sqrt(`strength`) [B]."""
+        area = cells.side**2
+        planes = torch.stack([self.basis.to_nodes(values) for values in (cells.brightness * area, area)], 1)
+        smoothing = _smoothing(self.size, planes.device)
+        light, coverage = (smoothing @ planes.unflatten(2, (self.size, self.size)) @ smoothing).flatten(2).unbind(1)
+        envelope = light / (coverage + 1e-6)
+        envelope = envelope + _FLOOR * envelope.amax(1, keepdim=True) + 0.1
+        index, stencil = _curvature(self.size, planes.device)
+        scale = (strength.sqrt()[:, None] / envelope).repeat(1, 2)
+        return Prior(index, stencil * scale[:, None], self.size**2)
+
+
+@cache
+def _smoothing(size: int, device: torch.device) -> Tensor:
+    node = torch.arange(size, device=device)
+    return torch.exp(-0.5 * ((node - node[:, None]) / 0.8) ** 2).clamp(min=1e-8)
+
+
+@cache
+def _curvature(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Nodes and coefficients of the second differences along x and then y, each [3, 2 size²]."""
+    nodes = functional.pad(torch.arange(size**2, device=device).view(size, size), [1, 1, 1, 1], value=-1)
+    along_x = torch.stack([nodes[1:-1, i : i + size].flatten() for i in range(3)])
+    along_y = torch.stack([nodes[i : i + size, 1:-1].flatten() for i in range(3)])
+    index = torch.cat([along_x, along_y], 1)
+    return index.clamp(min=0), torch.tensor([[-1.0], [2.0], [-1.0]], device=device) * (index >= 0)

@@ -1,0 +1,100 @@
+"""The neural detector: a model with a threshold."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.interpolate import interpn
+
+from detector.detections import OK, Detections
+from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
+from detector.fit.pixels import Pixels
+from detector.fit.smooth import fit_smooth
+from detector.neural.calibration import HIGHEST_RATE, nominal_logit
+from detector.neural.model import Conditions, Model, model_path
+from simlens.grid import to_pixel
+from simlens.observation import Observation
+from simlens.parallel import choose_device
+from simlens.profiles.haloes import NFW
+from simlens.settings import PathText, Positive, parse, settings
+
+_POOR_FIT = 8.0
+"""Above this misfit the residuals could hide a subhalo, so a low score is not a non-detection."""
+_PREDICTED_SCALES = tuple(np.geomspace(0.01, 8, 10).tolist())
+
+
+@settings
+class ThresholdSettings:
+    """Which model, and where its threshold lies."""
+
+    model: PathText = "m1"
+    false_positive_rate: Annotated[float, Field(gt=0, le=HIGHEST_RATE)] = 1e-4
+    sigma: Positive | None = None
+    """The paper's nominal nσ, in place of `false_positive_rate`."""
+    conditions: Conditions | None = None
+    """Which calibration sets the threshold. By default `real`, unless the input is known to be ideal mocks."""
+
+    def model_file(self) -> Path:
+        return model_path(self.model)
+
+
+class NeuralDetector:
+    """Scores observations with a trained model. Keywords are the fields of `ThresholdSettings`."""
+
+    mass_definition = NFW.mass_definition
+
+    def __init__(self, model: str | Path = "m1", *, device: str | torch.device | None = None, **keys: Any) -> None:
+        config = parse(ThresholdSettings, {"model": model, **keys})
+        self.device, self.conditions = choose_device(device), config.conditions or "real"
+        self.model = Model.load(model, self.device)
+        calibration = self.model.calibration[self.conditions]
+        self.threshold = (
+            calibration.threshold(config.false_positive_rate) if config.sigma is None else nominal_logit(config.sigma)
+        )
+        self.false_positive_rate = config.false_positive_rate if config.sigma is None else calibration.rate(self.threshold)
+
+    @classmethod
+    def of(cls, config: ThresholdSettings, device: str | None, ideal: bool) -> "NeuralDetector":
+        """The detector that `config` asks for, given whether the images are known to be `ideal` mocks."""
+        return cls(
+            config.model,
+            device=device,
+            false_positive_rate=config.false_positive_rate,
+            sigma=config.sigma,
+            conditions=config.conditions or ("ideal" if ideal else "real"),
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return "nn-" + hashlib.sha256(f"{self.model.digest()} {self.threshold:.6f}".encode()).hexdigest()[:12]
+
+    def __call__(self, observation: Observation) -> Detections:
+        observation = observation.to(self.device, torch.float32)
+        score, status, features = self.model.score(observation)
+        detected = score > self.threshold
+        status = np.where((status == OK) & ~detected & (features.misfit.cpu().numpy() > _POOR_FIT), "poor_fit", status)
+        (height, width), (x, y) = observation.image.shape[1:], features.peak.mT.cpu().numpy()
+        numbers = score, to_pixel(x, width, 1.0), to_pixel(y, height, 1.0)
+        score, x, y = (np.where(status == OK, values, np.nan) for values in numbers)
+        return Detections(score, detected, status, x, y)
+
+    @torch.no_grad()
+    def predict(self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """The matched filter's linear response, as `detector.detections.Predictor` describes."""
+        pixels = Pixels.of(smooth.to(self.device, torch.float32))
+        fit = fit_smooth(pixels, self.model.guesser.start(pixels), self.model.fit)
+        reach = matched_filter(fit, Frame.of(fit), _PREDICTED_SCALES, 4 * self.model.fit.probes)[1].log().cpu().numpy()
+        axis = (np.arange(SIZE) - (SIZE - 1) / 2) * SPACING
+        axes, estimates = (np.log(_PREDICTED_SCALES), axis, axis), []
+        for log_reach, lens, pixel in zip(reach, fit.parameters.tolist(), pixels.pixel_scale.tolist(), strict=True):
+            radius = np.exp(lens[0]) * pixel
+            points = np.log(scale / radius)[:, None], (y - lens[5] * pixel) / radius, (x - lens[4] * pixel) / radius
+            inside = np.broadcast_arrays(*(point.clip(ticks[0], ticks[-1]) for point, ticks in zip(points, axes, strict=True)))
+            at_points = interpn(axes, log_reach, np.stack(inside, -1), bounds_error=False)
+            estimates.append(np.exp(at_points) * mass[:, None] / radius**2)
+        usable = [estimate for estimate in estimates if np.isfinite(estimate).all()]
+        return np.median(usable, 0) if usable else np.zeros((len(mass), len(x)))

@@ -1,0 +1,116 @@
+"""What the network reads: maps and statistics of what a smooth lens cannot explain."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from detector.fit import macro
+from detector.fit.guess import Guesser
+from detector.fit.matched_filter import HALF_WIDTH, SIZE, SPACING, Frame, matched_filter
+from detector.fit.pixels import Pixels
+from detector.fit.smooth import FitSettings, fit_smooth
+from simlens.batch import Batch
+from simlens.observation import Observation
+from simlens.parallel import map_chunks
+
+SCALES = (0.07, 0.25, 0.8)
+"""The templates' scale radii, in Einstein radii."""
+MAPS, STATISTICS = 9, 22
+_CHUNK = {"cpu": 4, "cuda": 256}
+
+
+@dataclass(frozen=True)
+class Features(Batch):
+    """Of B images. Maps are centred on the fitted lens and scaled by its Einstein radius."""
+
+    maps: Tensor
+    """[B, MAPS, SIZE, SIZE]: significance and log reach for each template, residual, its excess, model."""
+    statistics: Tensor
+    """[B, STATISTICS], none of which changes when the image is mirrored."""
+    parameters: Tensor
+    """[B, K] the smooth lens."""
+    peak: Tensor
+    """[B, 2] x and y of the most significant template, in pixels from the middle of the image."""
+    signal_to_noise: Tensor
+    """[B] total, of the model."""
+    misfit: Tensor
+    """[B] (χ² − cells) / sqrt(2 cells)."""
+    source_radius: Tensor
+    """[B] rms, in Einstein radii."""
+    failed: Tensor
+    """[B] true where the fit broke down, and the rest means nothing."""
+
+    @property
+    def log_reach(self) -> Tensor:
+        """[B, len(SCALES), SIZE, SIZE], as `matched_filter` defines the reach."""
+        return 2 * self.maps[:, len(SCALES) : 2 * len(SCALES)] + 5
+
+
+def extract(observation: Observation, guesser: Guesser, config: FitSettings) -> Features:
+    """Fit each image blind and describe what is left."""
+    device = observation.image.device
+    chunks = observation.split(_CHUNK[device.type])
+    return Features.join(map_chunks(lambda chunk: _extract(chunk, guesser, config), chunks, device))
+
+
+def map_coordinates(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """[B, ..., 2] for `grid_sample`, from positions [B, ...] in pixels."""
+    shape = (-1, *[1] * (x.ndim - 1), 1)
+    centre = parameters[:, 4:6].view(*shape[:-1], 2)
+    return (torch.stack([x, y], -1) - centre) / (HALF_WIDTH * parameters[:, 0].exp().view(shape))
+
+
+def _extract(observation: Observation, guesser: Guesser, config: FitSettings) -> Features:
+    pixels = Pixels.of(observation)
+    fit = fit_smooth(pixels, guesser.start(pixels), config)
+    frame, cells, count = Frame.of(fit), fit.cells, fit.model.shape[1]
+    significance, reach = matched_filter(fit, frame, SCALES, config.probes)
+    residual, radius = fit.residual[:, :count], fit.parameters[:, 0].exp()
+    cell_maps = frame.spread(torch.stack([residual, (residual**2 - 1) / 2, fit.model * cells.side], 1))
+    maps = torch.cat([(significance / 3).asinh() * 1.5, reach.log() / 2 - 2.5, (cell_maps / 3).asinh()], 1)
+
+    rank = (fit.model / cells.side).argsort(1, descending=True)
+    flux, variance = (
+        (values * (cells.root_weight > 0)).gather(1, rank).cumsum(1)
+        for values in (fit.model * cells.side**2 / (cells.root_weight + 1e-9), (cells.side**2 / (cells.root_weight + 1e-9)) ** 2)
+    )
+    signal_to_noise = (flux / (variance + 1e-9).sqrt()).amax(1)
+    misfit = ((fit.residual**2).sum(1) - count) / (2 * count) ** 0.5
+    lens, (mean, width) = macro.as_lens(fit.parameters), macro.prior(pixels.pixel_scale, config.multipoles)
+    on_arcs = fit.model.square() / (fit.model.square() + 25)
+    spreads = [
+        *significance.amax((2, 3)).mT,
+        *(-significance.amin((2, 3))).mT,
+        *significance.square().mean((2, 3)).mT,
+        misfit,
+        ((residual**2 - 1) * on_arcs).sum(1) / (on_arcs.square().sum(1) + 1).sqrt(),
+        residual.abs().amax(1),
+        fit.step / 5,
+        ((fit.parameters - mean) / width).square().sum(1) / 3,
+    ]
+    others = [
+        fit.strength.log() / 2,
+        (signal_to_noise.clamp(min=1) / 150).log(),
+        (fit.model.amax(1).clamp(min=1) / 15).log(),
+        (fit.source_radius / radius * 5).log(),
+        (fit.parameters[:, 0] - mean[:, 0]) * 3,
+        (lens.slope - 2) * 4,
+        (lens.axis_ratio - 0.75) * 5,
+        pixels.correlation * 5,
+    ]
+    statistics = torch.cat([(torch.stack(spreads, 1) / 3).asinh() * 1.5 - 1, torch.stack(others, 1)], 1)
+
+    place = significance.amax(1).flatten(1).argmax(1)
+    offset = (torch.stack([place % SIZE, place // SIZE], 1) - (SIZE - 1) / 2) * SPACING
+    failed = fit.inversion.failed | ~(maps.sum((1, 2, 3)) + statistics.sum(1)).isfinite()
+    return Features(
+        maps=maps.masked_fill(failed[:, None, None, None], 0),
+        statistics=statistics.masked_fill(failed[:, None], 0),
+        parameters=fit.parameters,
+        peak=fit.parameters[:, 4:6] + offset * radius[:, None],
+        signal_to_noise=signal_to_noise,
+        misfit=misfit,
+        source_radius=fit.source_radius / radius,
+        failed=failed,
+    )

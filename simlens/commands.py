@@ -1,0 +1,69 @@
+"""The `sources` and `mock` commands."""
+
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from simlens.catalogue import Catalogue, catalogue_arrays, write_catalogue
+from simlens.figures import gallery
+from simlens.generator import MockGenerator, MockSettings, Seed
+from simlens.runs import RunSettings, open_run
+from simlens.settings import PathText, parse, settings
+from simlens.sources.build import build_library, builtin_library
+from simlens.sources.fits_input import fits_files
+from simlens.sources.library import SPLITS
+
+_PIXELS_PER_SHARD = 2**22
+
+
+@settings
+class SourcesSettings(RunSettings):
+    """Keys of `simlens sources`."""
+
+    input: Annotated[
+        tuple[PathText, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)
+    ] = field(default_factory=tuple)
+    builtin: bool = True
+    kind: Literal["auto", "stamps", "mosaic"] = "auto"
+    seed: Seed = 0
+    """Accepted like everywhere else. A galaxy's split never depends on it."""
+
+
+@settings
+class CatalogueSettings(MockSettings, RunSettings):
+    """Keys of `simlens mock`."""
+
+    n: Annotated[int, Field(ge=1, le=10**9)] = 100
+
+
+def sources(**keys: Any) -> Path:
+    """Build a source library and give its path. Keywords: `SourcesSettings`."""
+    config = parse(SourcesSettings, keys)
+    inputs = [Path(name) for name in config.input]
+    with open_run("sources", config, fits_files(inputs) if inputs else []) as run:
+        if not run.finished:
+            library = build_library(inputs, config.builtin, config.kind) if inputs else builtin_library()
+            library.save(run.path / "sources.h5")
+            run.save_figure("sources", library.plot())
+            run.save_summary({"galaxies": {split: library.splits.count(split) for split in SPLITS}})
+        return run.path / "sources.h5"
+
+
+def mock(**keys: Any) -> Path:
+    """Write a catalogue of mocks and give its path. Keywords: `CatalogueSettings`."""
+    config = parse(CatalogueSettings, keys)
+    generator = MockGenerator(config, device=config.device)
+    with open_run("mock", config, config.input_files()) as run:
+        path = run.path / "catalogue.h5"
+        if not path.exists():
+            grid = generator.instrument.grid
+            size = min(256, max(1, _PIXELS_PER_SHARD // (grid.height * grid.width)))
+            write_catalogue(path, generator, run.shards("mocks", config.n, size, lambda i: catalogue_arrays(generator(i))))
+        if not run.finished:
+            run.discard_shards()
+            catalogue, shown = Catalogue(path), range(min(8, config.n))
+            run.save_figure("mocks", gallery(catalogue.observation(shown), catalogue.names(shown)))
+            run.save_summary({"mocks": config.n, "subhaloes": catalogue.subhalo_count})
+        return path

@@ -1,0 +1,135 @@
+"""A command's output folder, and the one resumable shard runner that every long job uses."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import yaml
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from simlens import __version__
+from simlens.errors import InputError
+from simlens.settings import PathText, settings
+from simlens.storage import atomic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Arrays = dict[str, np.ndarray]
+FORMAT_VERSION = 1
+_INCIDENTAL = ("out", "device", "logger")
+
+
+@settings
+class RunSettings:
+    """Keys of every command that have no bearing on its result."""
+
+    out: PathText | None = None
+    """By default `runs/COMMAND-HASH`, so that repeating a command resumes it."""
+    device: str | None = None
+    """`cpu`, `cuda` or `cuda:N`; by default the best present."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """The open, locked folder of one run."""
+
+    path: Path
+    name: str
+    """The command and a hash of everything that decides its result."""
+
+    def shards(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Iterator[Arrays]:
+        """`compute` over items 0 … count − 1, `size` at a time. Finished shards are read back, not redone."""
+        with tqdm(total=count, desc=name, unit="", smoothing=0.1) as progress:
+            for start in range(0, count, size):
+                items = range(start, min(start + size, count))
+                path = self.path / "shards" / f"{name}-{items.start}-{items.stop}.npz"
+                if path.exists():
+                    with np.load(path) as stored:
+                        arrays = dict(stored)
+                else:
+                    arrays = compute(items)
+                    with atomic(path) as scratch:
+                        np.savez(scratch, allow_pickle=False, **arrays)
+                progress.update(len(items))
+                yield arrays
+
+    def gather(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Arrays:
+        """All of `shards`, joined along the first axis."""
+        parts = list(self.shards(name, count, size, compute))
+        return {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
+
+    def discard_shards(self) -> None:
+        """Free their space, once the result that they make up is stored."""
+        shutil.rmtree(self.path / "shards", ignore_errors=True)
+
+    def save_figure(self, name: str, figure: "Figure") -> None:
+        with atomic(self.path / f"{name}.png") as scratch:
+            figure.savefig(scratch, dpi=110)
+
+    def save_summary(self, summary: Mapping[str, Any]) -> None:
+        """Write `summary.json`. Commands do this last, so it also marks a finished run."""
+        with atomic(self.path / "summary.json") as scratch:
+            content = {"format_version": FORMAT_VERSION, **summary}
+            scratch.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "summary.json").exists()
+
+
+@contextmanager
+def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator[Run]:
+    """Create or resume the folder of `command` with the dataclass `config` and these input files."""
+    values = json.loads(json.dumps(asdict(config)))
+    identity = {
+        "command": command,
+        "simlens": __version__,
+        "config": {key: value for key, value in values.items() if key not in _INCIDENTAL},
+        "inputs": {str(path): file_digest(path) for path in inputs},
+    }
+    name = f"{command}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]}"
+    path = Path("runs", name) if config.out is None else Path(config.out)
+    record = path / "config.yaml"
+    if path.is_file() or (not record.exists() and any(not file.name.startswith(".") for file in path.glob("*"))):
+        raise InputError(f"out={path} already holds files that are not a simlens run: choose a new or empty folder.")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another simlens process is writing to {path}: wait for it, or choose another out.") from None
+    with lock:
+        if record.exists():
+            if changed := _differences(yaml.safe_load(record.read_bytes()), identity):
+                raise InputError(f"out={path} holds a different run ({changed[0]}): choose another out.")
+            for leftover in [*path.glob(".partial-*"), *path.glob("shards/.partial-*")]:
+                leftover.unlink()
+        else:
+            with atomic(record) as scratch:
+                scratch.write_text(yaml.safe_dump(identity, sort_keys=False), encoding="utf-8")
+        yield Run(path, name)
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256 of a file's contents."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file.")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _differences(stored: Any, wanted: Any, key: str = "") -> list[str]:
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        names = wanted | stored
+        return [fault for n in names for fault in _differences(stored.get(n), wanted.get(n), f"{key}.{n}")]
+    key = key.removeprefix(".").removeprefix("config.")
+    if stored == wanted:
+        return []
+    return [f"{key.removeprefix('inputs.')} has changed" if key.startswith("inputs.") else f"{key} was {stored}, and is now {wanted}"]
