@@ -42,7 +42,7 @@ def sources(**keys: Any) -> Path:
     """Build a source library and give its path. Keywords: `SourcesSettings`."""
     config = parse(SourcesSettings, keys)
     inputs = [Path(name) for name in config.input]
-    with open_run("sources", config, fits_files(inputs) if inputs else []) as run:
+    with open_run("sources", config, [file for path in inputs for file in fits_files(path)]) as run:
         if not run.finished:
             library = build_library(inputs, config.builtin, config.kind) if inputs else builtin_library()
             library.save(run.path / "sources.h5")

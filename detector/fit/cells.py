@@ -13,6 +13,30 @@ from torch.nn import functional
 from detector.fit.pixels import SIDES, Pixels
 
 
+class Pyramid:
+    """An image in blocks of each side, and how much each block deserves a place in the fit.
+
+    The ring of `radius` about (x, y) is preferred: where it is dark, it rules out models that light it.
+    """
+
+    def __init__(self, pixels: Pixels, x: Tensor, y: Tensor, radius: Tensor) -> None:
+        denoised, significance = pixels.denoised()
+        distance = ((pixels.x - x[:, None, None]) ** 2 + (pixels.y[:, None] - y[:, None, None]) ** 2).sqrt()
+        priority = significance + 2.5 / (1 + (4 * distance / radius[:, None, None] - 4) ** 2)
+        planes = priority, pixels.weight, pixels.weight * pixels.image, denoised * (significance - 2).clamp(0, 1)
+        self.pixels, self._means = pixels, {1: torch.stack(planes)}
+        for side in (2, 4):
+            rows = self._means[side // 2][..., ::2, :] + self._means[side // 2][..., 1::2, :]
+            self._means[side] = (rows[..., ::2] + rows[..., 1::2]) / 4
+        self.nearby = functional.max_pool2d(self._means[2][0], 4, 2, 1)
+
+    def at(self, corner: Tensor, side: int) -> Tensor:
+        """[4, B, n] mean priority, weight, weighted image and brightness of blocks, by their first pixel's index."""
+        width = len(self.pixels.x)
+        block = corner // width // side * (width // side) + corner % width // side
+        return self._means[side].flatten(2).gather(2, block.expand(4, -1, -1))
+
+
 @dataclass(frozen=True)
 class Cells:
     """P cells per image. Fields are [B, P] unless stated."""
@@ -29,37 +53,20 @@ class Cells:
     """[B, P, P]: row q is what a unit brightness in cell q adds to `data`."""
 
     @classmethod
-    def choose(cls, pixels: Pixels, counts: tuple[int, int, int], x: Tensor, y: Tensor, radius: Tensor) -> Self:
-        """Take the best counts[0] blocks of 4² pixels, split counts[1] of them, and counts[2] of the pieces.
-
-        The ring of `radius` about (x, y) is preferred: where it is dark, it rules out models that light it.
-        """
-        distance = torch.hypot(pixels.x - x[:, None, None], pixels.y[:, None] - y[:, None, None])
-        denoised, significance = pixels.denoised
-        priority = significance + 2.5 / (1 + (4 * distance / radius[:, None, None] - 4) ** 2)
-
-        width = pixels.image.shape[2]
-        block = functional.max_pool2d(functional.max_pool2d(priority, 2), 4, 2, 1).flatten(1).topk(counts[0]).indices
+    def choose(cls, pyramid: Pyramid, counts: tuple[int, int, int]) -> Self:
+        """Take the best counts[0] blocks of 4² pixels, split counts[1] of them, and counts[2] of the pieces."""
+        pixels, width = pyramid.pixels, len(pyramid.pixels.x)
+        block = pyramid.nearby.flatten(1).topk(counts[0]).indices
         corner = block // (width // 4) * 4 * width + block % (width // 4) * 4
         groups = []
         for side, count in zip(SIDES[:2], counts[1:], strict=True):
-            order = _at(functional.max_pool2d(priority, side), corner, side).argsort(descending=True, stable=True)
-            corner = corner.gather(1, order)
+            corner = corner.gather(1, pyramid.at(corner, side)[0].argsort(descending=True, stable=True))
             groups.append(corner[:, count:])
             quarters = corner.new_tensor([0, 1, width, width + 1]) * (side // 2)
             corner = (corner[:, :count, None] + quarters).flatten(1)
         groups.append(corner)
 
-        planes = torch.stack(
-            [pixels.weight, pixels.weight * pixels.image, denoised * (significance - 2).clamp(0, 1)], 1
-        )
-        weight, flux, brightness = torch.cat(
-            [
-                torch.stack([_at(plane, group, side) for plane in functional.avg_pool2d(planes, side).unbind(1)])
-                for group, side in zip(groups, SIDES, strict=True)
-            ],
-            2,
-        )
+        _, weight, flux, brightness = torch.cat(list(map(pyramid.at, groups, SIDES)), 2)
         corner = torch.cat(groups, 1)
         level = torch.cat([torch.full_like(group, i) for i, group in enumerate(groups)], 1)
         row, column, side_of = corner // width, corner % width, (4 >> level).float()
@@ -79,12 +86,6 @@ class Cells:
         quarter = self.side[:, None] / 4
         across, up = self.x.new_tensor([[-1, 1, -1, 1], [-1, -1, 1, 1]])[..., None]
         return self.x[:, None] + quarter * across, self.y[:, None] + quarter * up
-
-
-def _at(pooled: Tensor, corner: Tensor, side: int) -> Tensor:
-    """Values of an image pooled by `side`, at flat full-resolution indices."""
-    width = pooled.shape[2] * side
-    return pooled.flatten(1).gather(1, corner // width // side * pooled.shape[2] + corner % width // side)
 
 
 def _blur(pixels: Pixels, level: Tensor, row: Tensor, column: Tensor) -> Tensor:

@@ -15,10 +15,11 @@ from torch import Tensor
 from detector.fit.smooth import SmoothFit
 from simlens.profiles.haloes import NFW
 
-SIZE = 48
+SIZE = 32
 HALF_WIDTH = 2.0
 """Maps are SIZE² and reach this many Einstein radii from the fitted centre."""
 SPACING = 2 * HALF_WIDTH / SIZE
+_PERIOD = 2 * SIZE
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def matched_filter(fit: SmoothFit, frame: Frame, scales: tuple[float, ...], prob
     residuals = torch.cat([fit.residual[:, None, :count], fit.noise_residuals(probes)], 1)
     pulls = (residuals @ fit.cells.blur.mT)[:, :, None] * (fit.gradient * fit.parameters[:, :1, None].exp())[:, None]
     kernels = _kernels(scales, pulls.device)
-    spectra = torch.fft.rfft2(frame.spread(pulls.flatten(1, 2)), (2 * SIZE, 2 * SIZE)).unflatten(1, (-1, 2))
+    spectra = torch.fft.rfft2(frame.spread(pulls.flatten(1, 2)), (_PERIOD, _PERIOD)).unflatten(1, (-1, 2))
     significance, reach = [], []
     for kernel in kernels:
         product = (spectra[:, :, 0] * kernel[0]).addcmul_(spectra[:, :, 1], kernel[1])
@@ -68,7 +69,7 @@ def matched_filter(fit: SmoothFit, frame: Frame, scales: tuple[float, ...], prob
 
 @lru_cache(maxsize=8)
 def _kernels(scales: tuple[float, ...], device: torch.device) -> Tensor:
-    axis = torch.fft.fftfreq(2 * SIZE, 1 / (2 * SIZE * SPACING), dtype=torch.float64)
+    axis = torch.fft.fftfreq(_PERIOD, 1 / (_PERIOD * SPACING), dtype=torch.float64)
     offset = torch.stack(torch.meshgrid(axis, axis, indexing="xy"))
     squared = (offset**2).sum(0) + 1e-12
     pull = NFW().projected_mass(squared.sqrt() / axis.new_tensor(scales)[:, None, None]) / squared

@@ -49,7 +49,6 @@ class Pixels:
         y = torch.arange(image.shape[1], device=image.device) - (height - 1) / 2
         return cls(image, weight, x, y, observation.psf.float(), observation.pixel_scale.float(), correlation.float())
 
-    @cached_property
     def denoised(self) -> tuple[Tensor, Tensor]:
         """The image with each place smoothed just enough to be seen, and the S/N of that."""
         widths = self.x.new_tensor([0.8, 1.5, 3.0])[:, None, None]

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.fit import macro
-from detector.fit.cells import Cells, Pixels
+from detector.fit.cells import Cells, Pyramid
 from detector.fit.inversion import Inversion
+from detector.fit.pixels import Pixels
 from detector.fit.source_grid import SourceGrid
 from simlens.settings import Count, settings
 
@@ -37,12 +38,12 @@ class FitSettings:
     """The largest multipole amplitude that the smooth lens may have."""
     stages: tuple[Stage, ...] = field(
         default_factory=lambda: (
-            Stage(cells=(128, 48, 0), source_size=9, steps=5),
-            Stage(cells=(192, 72, 64), source_size=14, steps=3),
-            Stage(cells=(256, 104, 160), source_size=22, steps=1),
+            Stage(cells=(104, 36, 24), source_size=9, steps=3),
+            Stage(cells=(176, 64, 56), source_size=13, steps=2),
+            Stage(cells=(240, 88, 112), source_size=20, steps=1),
         )
     )
-    probes: Count = 32
+    probes: Count = 64
     """Noise vectors that normalise the matched filter."""
 
 
@@ -83,8 +84,9 @@ def fit_smooth(pixels: Pixels, start: Tensor, config: FitSettings) -> SmoothFit:
     mean, width = macro.prior(pixels.pixel_scale, config.multipoles)
     parameters = torch.cat([start, mean[:, 8:]], 1)
     strength = torch.full_like(mean[:, 0], 3.0)
+    pyramid = Pyramid(pixels, start[:, 4], start[:, 5], start[:, 0].exp())
     for stage in config.stages:
-        cells = Cells.choose(pixels, stage.cells, parameters[:, 4], parameters[:, 5], parameters[:, 0].exp())
+        cells = Cells.choose(pyramid, stage.cells)
         for _ in range(stage.steps):
             fit = _step(cells, stage.source_size, parameters, strength, mean, width)
             parameters, strength = fit.parameters, fit.strength

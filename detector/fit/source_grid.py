@@ -14,7 +14,7 @@ from detector.fit.inversion import Basis, Prior
 
 _CORE, _EDGE = 0.6, 5.0
 """Node spacing is even within `_CORE`, and the grid ends at `_EDGE`, both in the source's own rms sizes."""
-_FLOOR = 0.02
+_FLOOR = 0.12
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ class SourceGrid:
         return moves - (followed.mT @ affine).view_as(moves)
 
     def prior(self, cells: Cells, strength: Tensor) -> Prior:
-        """Curvature along each axis in proportion to the local brightness, divided by sqrt(`strength`) [B]."""
+        """Third differences along each axis, in proportion to the local brightness, divided by sqrt(`strength`) [B]."""
         area = cells.side**2
         planes = torch.stack([self.basis.to_nodes(values) for values in (cells.brightness * area, area)], 1)
         smoothing = _smoothing(self.size, planes.device)
         light, coverage = (smoothing @ planes.unflatten(2, (self.size, self.size)) @ smoothing).flatten(2).unbind(1)
         envelope = light / (coverage + 1e-6)
         envelope = envelope + _FLOOR * envelope.amax(1, keepdim=True) + 0.1
-        index, stencil = _curvature(self.size, planes.device)
+        index, stencil = _differences(self.size, planes.device)
         scale = (strength.sqrt()[:, None] / envelope).repeat(1, 2)
         return Prior(index, stencil * scale[:, None], self.size**2)
 
@@ -101,10 +101,10 @@ def _smoothing(size: int, device: torch.device) -> Tensor:
 
 
 @cache
-def _curvature(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Nodes and coefficients of the second differences along x and then y, each [3, 2 size²]."""
-    nodes = functional.pad(torch.arange(size**2, device=device).view(size, size), [1, 1, 1, 1], value=-1)
-    along_x = torch.stack([nodes[1:-1, i : i + size].flatten() for i in range(3)])
-    along_y = torch.stack([nodes[i : i + size, 1:-1].flatten() for i in range(3)])
+def _differences(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Nodes and coefficients of the third differences along x and then y, each [4, 2 size²]."""
+    nodes = functional.pad(torch.arange(size**2, device=device).view(size, size), [2, 1, 2, 1], value=-1)
+    along_x = torch.stack([nodes[2:-1, i : i + size].flatten() for i in range(4)])
+    along_y = torch.stack([nodes[i : i + size, 2:-1].flatten() for i in range(4)])
     index = torch.cat([along_x, along_y], 1)
-    return index.clamp(min=0), torch.tensor([[-1.0], [2.0], [-1.0]], device=device) * (index >= 0)
+    return index.clamp(min=0), torch.tensor([[-1.0], [3.0], [-3.0], [1.0]], device=device) * (index >= 0)

@@ -38,6 +38,10 @@ class Features(Batch):
     """[B] (χ² − cells) / sqrt(2 cells)."""
     source_radius: Tensor
     """[B] rms, in Einstein radii."""
+    unexplained: Tensor
+    """[B] the share of the data's squared significance that the model leaves, beyond noise."""
+    central_light: Tensor
+    """[B] by how many σ the lens's centre is over 1.5 times as bright as its Einstein ring."""
     failed: Tensor
     """[B] true where the fit broke down, and the rest means nothing."""
 
@@ -112,5 +116,15 @@ def _extract(observation: Observation, guesser: Guesser, config: FitSettings) ->
         signal_to_noise=signal_to_noise,
         misfit=misfit,
         source_radius=fit.source_radius / radius,
+        unexplained=(residual**2 - 1).sum(1) / (cells.data**2).sum(1),
+        central_light=_central_light(pixels, fit.parameters),
         failed=failed,
     )
+
+
+def _central_light(pixels: Pixels, parameters: Tensor) -> Tensor:
+    log_radius, x, y = (parameters[:, i, None, None] for i in (0, 4, 5))
+    squared = ((pixels.x - x) ** 2 + (pixels.y[:, None] - y) ** 2) / (2 * log_radius).exp()
+    inner, ring = pixels.weight * (squared < 0.12), pixels.weight * ((squared - 1).abs() < 0.3)
+    centre, arcs = ((weight * pixels.image).sum((1, 2)) / (weight.sum((1, 2)) + 1e-9) for weight in (inner, ring))
+    return (centre - 1.5 * arcs) * inner.sum((1, 2)).sqrt()

@@ -23,7 +23,7 @@ Examples = dict[str, Tensor]
 class TrainerSettings:
     """The optimiser: AdamW with one cycle of learning rate."""
 
-    max_epochs: Count = 12
+    max_epochs: Count = 8
     batch_size: Count = 128
     learning_rate: Positive = 3e-3
     weight_decay: NonNegative = 0.05

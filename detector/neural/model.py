@@ -26,8 +26,9 @@ from simlens.storage import atomic, check_format
 KIND, FORMAT_VERSION = "simlens model", 1
 Conditions = Literal["ideal", "real"]
 """`ideal` is an exact PSF and uncorrelated noise; `real` has the systematics that the model trained with."""
-_LARGEST_SOURCE = 1.0
+_LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
+_MOST_UNEXPLAINED, _BRIGHTEST_CENTRE = 0.2, 6.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Validity:
             "signal_to_noise_too_high": features.signal_to_noise > self.signal_to_noise[1],
             "einstein_radius_not_validated": outside(radius * observation.pixel_scale, self.einstein_radius),
             "ring_outside_image": room < radius,
-            "no_resolved_arcs": features.source_radius > _LARGEST_SOURCE,
+            "light_at_centre": features.central_light > _BRIGHTEST_CENTRE,
+            "not_a_lens": (features.source_radius > _LARGEST_SOURCE) | (features.unexplained > _MOST_UNEXPLAINED),
         }
         return np.select([fault.cpu().numpy() for fault in faults.values()], list(faults), OK)
 

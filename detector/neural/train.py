@@ -50,8 +50,8 @@ class NetworkSettings:
 class ImageCounts:
     """How many mocks each stage draws."""
 
-    guess: AtLeast16 = 60_000
-    training: AtLeast16 = 40_000
+    guess: AtLeast16 = 80_000
+    training: AtLeast16 = 60_000
     validation: AtLeast16 = 2_000
     calibration: AtLeast16 = 30_000
     real_calibration: AtLeast16 = 10_000
@@ -62,7 +62,7 @@ class TrainSettings(SkySettings, RunSettings):
     """Keys of `simlens train`."""
 
     population: Population = field(default_factory=lambda: Population(model="wide"))
-    training: TrainingHaloes = field(default_factory=lambda: TrainingHaloes(v_max=(40, 158), r_max=(1, 20)))
+    training: TrainingHaloes = field(default_factory=lambda: TrainingHaloes(share=0.6, v_max=(35, 158), r_max=(1.5, 24)))
     systematics: Systematics = field(
         default_factory=lambda: Systematics(noise_correlation=0.4, psf_variation=0.15, psf_error=0.1)
     )
