@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detector.detections import OK, Detector
+from simlens.errors import InputError
 from simlens.runs import Arrays
 from simlens.tables import Row, read_table, write_table
 
@@ -41,7 +42,9 @@ def read_verdicts(path: str | Path) -> list[Verdict]:
     first: dict[str, Row] = {}
     for row in read_table(path, ["name", "detected"]):
         row.check_format(KIND, FORMAT_VERSION)
-        first.setdefault(row.text("name"), row)
+        earlier = first.setdefault(row.text("name"), row)
+        if row is not earlier and row.label("band") == earlier.label("band") and row.text("status", OK) == OK:
+            raise InputError(f"{row.where} repeats {row.text('name')} of row {earlier.position}, in the same band.")
     verdicts = []
     for name, row in first.items():
         status = row.text("status", OK)

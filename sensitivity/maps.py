@@ -137,7 +137,7 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
             del hdu.data
             if log_mass.ndim != 2 or ((log_mass <= 0) | (np.isfinite(log_mass) & (log_mass > 20))).any():
                 raise InputError(f"{where} must be an image of log10 solar masses, with +inf where nothing is detectable.")
-            if not 0 <= header.get("FPRATE", 0) < 1:
+            if not isinstance(rate := header.get("FPRATE", 0), int | float) or not 0 <= rate < 1:
                 raise InputError(f"{where}: FPRATE must be a rate from 0 to below 1.")
             extra = {keyword: header[keyword] for keyword in _OPTIONAL if keyword in header}
             yield SensitivityMap(str(header.get("EXTNAME", hdu.name)), log_mass, *required, extra)

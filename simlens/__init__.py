@@ -1,3 +1,44 @@
-"""Strong-lens physics and data."""
+"""Strong-lens physics and data. Names load on first use, so that `simlens --help` never waits for torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+__all__ = [
+    "Catalogue",
+    "InputError",
+    "Lens",
+    "LensLight",
+    "MassFunction",
+    "MockGenerator",
+    "Observation",
+    "Renderer",
+    "Scene",
+    "Source",
+    "Subhaloes",
+    "distances",
+    "gallery",
+    "load_instrument",
+    "load_library",
+]
+_MODULES = ("errors", "scene", "mass_function", "generator", "catalogue", "figures")
+
+if TYPE_CHECKING:
+    from simlens.catalogue import Catalogue
+    from simlens.cosmology import distances
+    from simlens.errors import InputError
+    from simlens.figures import gallery
+    from simlens.generator import MockGenerator
+    from simlens.instrument import load_instrument
+    from simlens.mass_function import MassFunction
+    from simlens.observation import Observation
+    from simlens.render import Renderer
+    from simlens.scene import Lens, LensLight, Scene, Source, Subhaloes
+    from simlens.sources.build import load_library
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'simlens' has no attribute {name!r}")
+    modules = (import_module(f"simlens.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

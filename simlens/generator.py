@@ -1,5 +1,6 @@
 """The mock generator: an endless, reproducible sequence of lenses. Mock i depends only on the seed and i."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -16,7 +17,7 @@ from simlens.batch import Batch
 from simlens.cosmology import distances
 from simlens.instrument import Instrument, Side, load_instrument
 from simlens.mass_function import MassFunction
-from simlens.observation import Observation
+from simlens.observation import MAX_IMAGE_SIZE, Observation
 from simlens.populations import UNIFORMS, Population, draw_lenses
 from simlens.render import Renderer, Systematics
 from simlens.scene import Scene, Subhaloes
@@ -128,6 +129,11 @@ class MockGenerator:
         )
         self._population = config.population.resolved()
         self._galaxies = self.library.indices(config.split)
+        # S/N belongs to the whole of the arcs. An image that may crop them has it measured on a wider one.
+        side, grid = math.ceil(2 * self._population.arc_reach / self.instrument.pixel_scale), self.instrument.grid
+        self._wider = None
+        if min(grid.height, grid.width) < side:
+            self._wider = Renderer(replace(self.instrument, size=min(side, MAX_IMAGE_SIZE)), self.renderer.device)
 
     def key(self, stream: Stream, *indices: int) -> tuple[int, ...]:
         """A seed for `numpy.random.default_rng` that no other split, stream or index shares."""
@@ -147,7 +153,12 @@ class MockGenerator:
             light=None if config.lens_light == "none" else scene.light,
             subhaloes=self._subhaloes(scene, index),
         )
-        observation, scene = self.renderer.observe_at(scene, [self.key(Stream.NOISE, i) for i in index], signal_to_noise)
+        seeds = [self.key(Stream.NOISE, i) for i in index]
+        if self._wider is None:
+            observation, scene = self.renderer.observe_at(scene, seeds, signal_to_noise)
+        else:
+            scene = replace(scene, source=self._wider.observe_at(scene.with_subhaloes(None), None, signal_to_noise)[1].source)
+            observation = self.renderer.observe(scene, seeds)
         return Mocks(torch.tensor(index), observation, scene, signal_to_noise)
 
     def _subhaloes(self, scene: Scene, index: list[int]) -> Subhaloes | None:

@@ -67,8 +67,8 @@ def direct_deflection(haloes: AngularHaloes, x: Tensor, y: Tensor) -> tuple[Tens
     return total_x, total_y
 
 
-def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> tuple[Tensor, Tensor]:
-    """The sum at the rays of `grid`, for haloes with |x|, |y| ≤ `reach`."""
+def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> Tensor:
+    """[B, 2, rows, columns]: the sum at the rays of `grid`, for haloes with |x|, |y| ≤ `reach`."""
     separation = reach + max(grid.height, grid.width) * grid.pixel_scale / 2
     extent = 12.0 * 2 ** max(0, math.ceil(math.log2(1.5 * separation / 12)))
     mixture = _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device)
@@ -76,15 +76,14 @@ def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> tuple[Te
         return _separable_sum(haloes, mixture, grid)
     order = haloes.strength.topk(min(_RESOLVED, haloes.x.shape[1])).indices
     ranked = haloes.map(lambda column: column.gather(1, order))
-    heavy_x, heavy_y = _separable_sum(ranked[:, :_HEAVIEST], mixture, grid)
+    heavy = _separable_sum(ranked[:, :_HEAVIEST], mixture, grid)
     cores = _core_sum(ranked[:, _HEAVIEST:], mixture, grid)
 
     coreless = torch.zeros_like(haloes.x, dtype=torch.long).scatter_(1, order, len(_LOG_SCALE))
     strength = haloes.strength.scatter(1, order[:, :_HEAVIEST], 0)
     shares = _at_scale(mixture.kernel_shares, haloes.scale, coreless) * strength[..., None]
     nodes = 16 * next_fast_len(math.ceil(separation / grid.pixel_scale / 8) + 1, real=True)
-    light = _mesh_sum(haloes, shares.mT.contiguous(), mixture, grid, nodes).add_(cores)
-    return heavy_x.add_(light[:, 0]), heavy_y.add_(light[:, 1])
+    return heavy.add_(cores).add_(_mesh_sum(haloes, shares.mT.contiguous(), mixture, grid, nodes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +126,7 @@ def _at_scale(table: Tensor, scale: Tensor, first_row: Tensor | int = 0) -> Tens
     return below.lerp_(above, (position - row)[..., None])
 
 
-def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> tuple[Tensor, Tensor]:
+def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> Tensor:
     weights = (_at_scale(mixture.weights, haloes.scale) * haloes.strength[..., None])[..., None]
     x, y = grid.axes(haloes.x)
     offset_x, offset_y = x - haloes.x[..., None, None], y - haloes.y[..., None, None]
@@ -136,10 +135,8 @@ def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> tupl
         (offset**2 * (-0.5 / mixture.widths[:, None] ** 2)).clamp_(min=-25).exp_() for offset in (offset_x, offset_y)
     )
     bell_y *= weights
-    return (
-        bell_y.flatten(1, 2).mT @ (bell_x * offset_x).flatten(1, 2),
-        (bell_y * offset_y).flatten(1, 2).mT @ bell_x.flatten(1, 2),
-    )
+    up, across = torch.stack([bell_y, bell_y * offset_y], 1), torch.stack([bell_x * offset_x, bell_x], 1)
+    return up.flatten(2, 3).mT @ across.flatten(2, 3)
 
 
 def _core_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> Tensor:

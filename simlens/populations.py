@@ -52,6 +52,11 @@ class Population:
         given = {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
         return replace(LIMITS[self.model], **given)
 
+    @property
+    def arc_reach(self) -> float:
+        """How far from the middle of the image the outer arc may lie, in arcsec."""
+        return _limits(self.einstein_radius)[1] * (1 + _limits(self.source_offset)[1]) + _limits(self.centre_offset)[1]
+
 
 LIMITS = {
     # The cuts of O'Riordan's Eq. 4.

@@ -12,6 +12,7 @@ from simlens.grid import Grid
 from simlens.halo_field import AngularHaloes, direct_deflection, fast_deflection
 from simlens.profiles import multipoles, power_law
 from simlens.scene import Lens, LensLight, Scene, Source
+from simlens.smooth_field import interpolated
 
 _ANTIALIAS = 0.4
 """Sources are smoothed by a Gaussian of this many ray spacings, since the rays cannot sample finer detail."""
@@ -26,6 +27,9 @@ class Plan:
     terms: int
     harmonics: int
     """The highest circular harmonic of the multipoles; 0 without any."""
+    flattest: float
+    offset: float
+    """The largest |x| or |y| of a lens."""
     reach: float
     """The largest |x| or |y| of a subhalo."""
     has_sheet: bool
@@ -41,8 +45,9 @@ class Plan:
         reach = 0.0
         if haloes is not None and haloes.x.numel():
             reach = float(torch.maximum(haloes.x.abs().max(), haloes.y.abs().max()).detach())
+        offset = float(torch.stack([lens.x, lens.y]).detach().abs().max())
         terms = power_law.series_length(flattest, 1e-10 if exact else 3e-6)
-        return cls(exact, terms, harmonics, reach, haloes is not None and bool(haloes.sheet.any()))
+        return cls(exact, terms, harmonics, flattest, offset, reach, haloes is not None and bool(haloes.sheet.any()))
 
 
 def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: int) -> tuple[Tensor, Tensor]:
@@ -68,30 +73,34 @@ def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: i
     )
 
 
-def trace_smooth(lens: Lens, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Where each ray meets the source plane if there are no subhaloes: x and y, each [B, rows, columns]."""
+def trace_smooth(lens: Lens, grid: Grid, plan: Plan) -> Tensor:
+    """[B, 2, rows, columns]: the x and y at which each ray meets the source plane if there are no subhaloes."""
+
+    def landing(x: Tensor, y: Tensor) -> Tensor:
+        deflection_x, deflection_y = smooth_deflection(lens, x, y, plan.terms, plan.harmonics)
+        return torch.stack([x - deflection_x, y - deflection_y], 1)
+
+    if not plan.exact:
+        return interpolated(landing, lens.x, lens.y, grid, plan.offset, plan.flattest)
     x, y = grid.axes(lens.x)
-    deflection_x, deflection_y = smooth_deflection(lens, x[None], y[:, None], plan.terms, plan.harmonics)
-    return x - deflection_x, y[:, None] - deflection_y
+    return landing(x[None], y[:, None])
 
 
-def perturb(rays: tuple[Tensor, Tensor], scene: Scene, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
+def perturb(rays: Tensor, scene: Scene, grid: Grid, plan: Plan) -> Tensor:
     """`rays` of the smooth lens, moved by the scene's subhaloes and their sheet."""
     if scene.subhaloes is None:
         return rays
-    source_x, source_y = rays
-    x, y = grid.axes(source_x)
+    x, y = grid.axes(rays)
     if scene.subhaloes.x.shape[1]:
         haloes = AngularHaloes.of(scene.subhaloes, scene.geometry)
-        deflection_x, deflection_y = (
-            direct_deflection(haloes, x[None], y[:, None]) if plan.exact else fast_deflection(haloes, grid, plan.reach)
-        )
-        source_x, source_y = source_x - deflection_x, source_y - deflection_y
+        if plan.exact:
+            rays = rays - torch.stack(direct_deflection(haloes, x[None], y[:, None]), 1)
+        else:
+            rays = rays - fast_deflection(haloes, grid, plan.reach)
     if plan.has_sheet:
-        convergence = (scene.subhaloes.sheet / scene.geometry.critical_density)[:, None, None]
-        source_x = source_x - convergence * (x - scene.lens.x[:, None, None])
-        source_y = source_y - convergence * (y[:, None] - scene.lens.y[:, None, None])
-    return source_x, source_y
+        offset = torch.broadcast_tensors(x - scene.lens.x[:, None, None], y[:, None] - scene.lens.y[:, None, None])
+        rays = rays - (scene.subhaloes.sheet / scene.geometry.critical_density)[:, None, None, None] * torch.stack(offset, 1)
+    return rays
 
 
 def source_brightness(source: Source, grid: Grid) -> Tensor:
@@ -105,14 +114,13 @@ def source_brightness(source: Source, grid: Grid) -> Tensor:
     return blur @ source.stamp @ blur.mT * per_ray[:, None, None]
 
 
-def lensed_light(brightness: Tensor, source: Source, rays: tuple[Tensor, Tensor], grid: Grid) -> Tensor:
+def lensed_light(brightness: Tensor, source: Source, rays: Tensor, grid: Grid) -> Tensor:
     """[B, H, W] e⁻/s per pixel from the source, whose `brightness` is read bilinearly where `rays` land."""
     unit = 2 / (brightness.shape[-1] * source.stamp_scale)
     cos, sin = unit * source.angle.cos(), unit * source.angle.sin()
-    from_x = torch.stack([source.parity * cos, -sin], 1)[..., None, None]
-    from_y = torch.stack([source.parity * sin, cos], 1)[..., None, None]
-    origin = -(from_x * source.x[:, None, None, None] + from_y * source.y[:, None, None, None])
-    stamp_position = (from_x * rays[0][:, None]).addcmul_(from_y, rays[1][:, None]).add_(origin)
+    to_stamp = torch.stack([source.parity * cos, source.parity * sin, -sin, cos], 1).view(-1, 2, 2)
+    origin = to_stamp @ torch.stack([source.x, source.y], 1)[..., None]
+    stamp_position = (to_stamp @ rays.flatten(2)).sub_(origin).view_as(rays)
     sampled = functional.grid_sample(brightness[:, None], stamp_position.permute(0, 2, 3, 1), align_corners=False)
     return grid.pixelate(sampled[:, 0])
 

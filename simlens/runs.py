@@ -98,7 +98,8 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
     name = f"{command}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]}"
     path = Path("runs", name) if config.out is None else Path(config.out)
     record = path / "config.yaml"
-    if path.is_file() or (not record.exists() and any(not file.name.startswith(".") for file in path.glob("*"))):
+    ours = record.is_file() and record.read_bytes().startswith(b"command: ")
+    if path.is_file() or (not ours and any(path.glob("[!.]*"))):
         raise InputError(f"out={path} already holds files that are not a simlens run: choose a new or empty folder.")
     path.mkdir(parents=True, exist_ok=True)
     try:

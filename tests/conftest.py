@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import simlens
+
 matplotlib.use("Agg")
 settings.register_profile(
     "quick",
@@ -26,7 +28,25 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of real Hubble data that docs/data.md describes."""
+    """The folder of real Hubble data that CONTRIBUTING.md describes."""
     if "SIMLENS_DATA" not in os.environ:
         pytest.skip("SIMLENS_DATA is not set, so there is no real data to test on")
     return Path(os.environ["SIMLENS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def library():
+    return simlens.load_library(None)
+
+
+@pytest.fixture(scope="session")
+def hst():
+    return simlens.load_instrument("hst_acs")
+
+
+@pytest.fixture(scope="session")
+def scene(library):
+    """One bright, flattened, off-centre lens without subhaloes."""
+    lens = simlens.Lens.of(1.1, slope=2.08, axis_ratio=0.7, position_angle=0.5, x=0.02, y=-0.03, shear_1=0.03, shear_2=-0.02)
+    source = simlens.Source.of(library, library.indices("test")[3], half_light_radius=0.12, flux=4, x=0.06, y=-0.02)
+    return simlens.Scene(lens, source, simlens.distances().geometry(0.3, 1.2))

@@ -6,4 +6,4 @@ zero_point: 25.5
 sky: 22.2
 read_noise: 4.5
 wavelength: 0.72
-psf: {diameter: 1.2, obscuration: 0.33, wavelength: 0.72, blur: 0.09}
+psf: {diameter: 1.2, obscuration: 0.33, wavelength: 0.72, blur: 0.12}

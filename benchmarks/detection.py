@@ -1,0 +1,88 @@
+"""How well a model finds a 1e10 M☉ subhalo on the Einstein ring, and how fast.
+
+Lenses follow the default population at z_l = 0.3 and z_s = 1.2, with test galaxies. The threshold is the
+model's own, fixed before this runs. An image that gets a status ranks below every score and is a miss.
+"""
+
+import argparse
+import json
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from scipy.stats import mannwhitneyu
+from tqdm import trange
+
+from detector.neural.detector import NeuralDetector
+from simlens import MockGenerator, Subhaloes
+
+
+def scores(generator, detector, first, count, mass):
+    found, galaxies, statuses, seconds = [], [], Counter(), 0.0
+    for start in trange(first, first + count, 100, desc=f"M = {mass:g}"):
+        mocks = generator(range(start, start + 100))
+        lens, observation = mocks.scene.lens, mocks.observation
+        if mass:
+            angle = torch.from_numpy(np.random.default_rng(start).uniform(0, 2 * np.pi, 100))
+            x, y = lens.x + lens.einstein_radius * angle.cos(), lens.y + lens.einstein_radius * angle.sin()
+            observation = generator.renderer.observe(mocks.scene.with_subhaloes(Subhaloes.of(mass, x[:, None], y[:, None])), start)
+        begun = time.perf_counter()
+        verdicts = detector(observation)
+        seconds += time.perf_counter() - begun
+        found.append(np.where(verdicts.status == "ok", verdicts.score, -np.inf))
+        galaxies.append(mocks.scene.source.galaxy.numpy())
+        statuses.update(verdicts.status.tolist())
+    return np.concatenate(found), np.concatenate(galaxies), dict(statuses), seconds / count
+
+
+def bare_resnet_seconds(device):
+    network = torchvision.models.resnet50().eval().to(device, memory_format=torch.channels_last)
+    images, times = torch.rand(32, 3, 128, 128, device=device).contiguous(memory_format=torch.channels_last), []
+    with torch.inference_mode():
+        for _ in range(4):
+            begun = time.perf_counter()
+            network(images).cpu()
+            times.append(time.perf_counter() - begun)
+    return min(times) / len(images)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="m1")
+    parser.add_argument("--sources", help="a source library; by default the built-in one")
+    parser.add_argument("--smooth", type=int, default=2000)
+    parser.add_argument("--clumpy", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "detection.json")
+    options = parser.parse_args()
+    detector = NeuralDetector(options.model, conditions="ideal")
+    population = {"z_lens": (0.3, 0.3), "z_source": (1.2, 1.2)}
+    generator = MockGenerator(seed=options.seed, sources=options.sources, subhaloes="none", population=population)
+    smooth, smooth_galaxy, statuses, seconds = scores(generator, detector, 0, options.smooth, 0)
+    clumpy, clumpy_galaxy, clumpy_statuses, _ = scores(generator, detector, options.smooth, options.clumpy, 1e10)
+
+    def measures(galaxies):
+        negative, positive = (
+            np.concatenate([values[of == galaxy] for galaxy in galaxies])
+            for values, of in ((smooth, smooth_galaxy), (clumpy, clumpy_galaxy))
+        )
+        return mannwhitneyu(positive, negative).statistic / positive.size / negative.size, (positive > detector.threshold).mean()
+
+    everyone, random = np.union1d(smooth_galaxy, clumpy_galaxy), np.random.default_rng(0)
+    errors = np.std([measures(random.choice(everyone, len(everyone))) for _ in range(300)], 0)
+    result = {
+        "fingerprint": detector.fingerprint,
+        "threshold": round(detector.threshold, 3),
+        "test_galaxies": len(everyone),
+        **{name: [round(value, 3), round(error, 3)] for name, value, error in zip(("auc", "found"), measures(everyone), errors, strict=True)},
+        "false_positives": [int((smooth > detector.threshold).sum()), options.smooth],
+        "smooth_status": statuses,
+        "clumpy_status": clumpy_statuses,
+        "images_per_second": round(1 / seconds, 1),
+        "time_over_bare_resnet50": round(seconds / bare_resnet_seconds(detector.device), 2),
+    }
+    options.out.write_text(json.dumps(result, indent=2) + "\n")
+    print(options.out.read_text())

@@ -1,0 +1,9 @@
+# Population trials: how many more detections than the maps expect, and the pseudo-mass function.
+#
+#   simlens excess lenses=8
+#   simlens excess input=catalogue.h5 lenses=20 trials=10000 'half_mode_masses=[7,8,9,10]'
+#
+#   lenses=N or input=CATALOGUE   which lenses     half_mode_masses=[8,9,10]   warm experiments
+#   trials=3000   detector calls over all          cutoffs=[8,9,10]            CDM without its light haloes
+#   calls=400     detector calls per map           f_sub=0.01, model=m1, preset=quick|full
+defaults: [base, preset: quick, _self_]

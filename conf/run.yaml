@@ -1,0 +1,10 @@
+# The whole chain, from mock lenses to a posterior on the half-mode mass, with report.html.
+#
+#   simlens run                           8 lenses, in a few minutes
+#   simlens run preset=full               100 lenses and every half-mode mass, in about two hours
+#   simlens run lenses=20 log_m_hm=null   a survey in cold dark matter
+#
+#   lenses=N     how many                     log_m_hm=9   the survey's truth
+#   calls=400    detector calls per map       f_sub=0.01   the mass fraction in subhaloes
+#   trials=3000  population trials            model=m1     a shipped model or a file
+defaults: [base, preset: quick, _self_]
