@@ -28,7 +28,9 @@ def scores(generator, detector, first, count, mass):
         if mass:
             angle = torch.from_numpy(np.random.default_rng(start).uniform(0, 2 * np.pi, 100))
             x, y = lens.x + lens.einstein_radius * angle.cos(), lens.y + lens.einstein_radius * angle.sin()
-            observation = generator.renderer.observe(mocks.scene.with_subhaloes(Subhaloes.of(mass, x[:, None], y[:, None])), start)
+            observation = generator.renderer.observe(
+                mocks.scene.with_subhaloes(Subhaloes.of(mass, x[:, None], y[:, None])), start
+            )
         begun = time.perf_counter()
         verdicts = detector(observation)
         seconds += time.perf_counter() - begun
@@ -40,7 +42,10 @@ def scores(generator, detector, first, count, mass):
 
 def bare_resnet_seconds(device):
     network = torchvision.models.resnet50().eval().to(device, memory_format=torch.channels_last)
-    images, times = torch.rand(32, 3, 128, 128, device=device).contiguous(memory_format=torch.channels_last), []
+    images, times = (
+        torch.rand(32, 3, 128, 128, device=device).contiguous(memory_format=torch.channels_last),
+        [],
+    )
     with torch.inference_mode():
         for _ in range(4):
             begun = time.perf_counter()
@@ -69,7 +74,9 @@ if __name__ == "__main__":
             np.concatenate([values[of == galaxy] for galaxy in galaxies])
             for values, of in ((smooth, smooth_galaxy), (clumpy, clumpy_galaxy))
         )
-        return mannwhitneyu(positive, negative).statistic / positive.size / negative.size, (positive > detector.threshold).mean()
+        return mannwhitneyu(positive, negative).statistic / positive.size / negative.size, (
+            positive > detector.threshold
+        ).mean()
 
     everyone, random = np.union1d(smooth_galaxy, clumpy_galaxy), np.random.default_rng(0)
     errors = np.std([measures(random.choice(everyone, len(everyone))) for _ in range(300)], 0)
@@ -77,7 +84,10 @@ if __name__ == "__main__":
         "fingerprint": detector.fingerprint,
         "threshold": round(detector.threshold, 3),
         "test_galaxies": len(everyone),
-        **{name: [round(value, 3), round(error, 3)] for name, value, error in zip(("auc", "found"), measures(everyone), errors, strict=True)},
+        **{
+            name: [round(value, 3), round(error, 3)]
+            for name, value, error in zip(("auc", "found"), measures(everyone), errors, strict=True)
+        },
         "false_positives": [int((smooth > detector.threshold).sum()), options.smooth],
         "smooth_status": statuses,
         "clumpy_status": clumpy_statuses,

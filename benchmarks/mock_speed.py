@@ -107,12 +107,18 @@ def interfaces(options):
         generator = MockGenerator(subhaloes=subhaloes, device=options.device)
         row = {"subhaloes": subhaloes}
         for batch in options.batches:
-            row[f"python_batch_{batch}_ms"] = f"{1e3 * timed(partial(generator, batch), options.seconds)[1] / batch:.3g}"
+            row[f"python_batch_{batch}_ms"] = (
+                f"{1e3 * timed(partial(generator, batch), options.seconds)[1] / batch:.3g}"
+            )
         for count in (1, 256, 5000):
             with tempfile.TemporaryDirectory() as out:
                 keys = f"n={count}", f"subhaloes={subhaloes}", f"device={options.device}", f"out={out}"
                 start = time.perf_counter()
-                subprocess.run([sys.executable, "-m", "simlens.scripts.cli", "mock", *keys], check=True, capture_output=True)
+                subprocess.run(
+                    [sys.executable, "-m", "simlens.scripts.cli", "mock", *keys],
+                    check=True,
+                    capture_output=True,
+                )
                 row[f"command_n_{count}_s"] = f"{time.perf_counter() - start:.3g}"
         yield row
 

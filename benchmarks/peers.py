@@ -107,9 +107,7 @@ def _lenstronomy_images(scenes: list[PeerScene], seed: list[int] | None) -> np.n
         )
         image = PixelKernelConvolution(scene.psf, "fft").convolution2d(_binned(samples, scene.size))
         if seed is not None:
-            image = image + _sigma(image, scene.sky_sigma, scene.exposure) * random.standard_normal(
-                image.shape
-            )
+            image = image + _sigma(image, scene.sky_sigma, scene.exposure) * random.standard_normal(image.shape)
         images.append(image)
     return np.stack(images)
 
@@ -222,14 +220,10 @@ def prepare_paltax(scenes: list[PeerScene], noise: bool = True) -> Render:
     def blur(image: Any, psf: Any) -> Any:
         return fftconvolve(image, psf, mode="same")
 
-    return _prepare_jax(
-        scenes, noise, smooth, NFW.derivatives, dm_pix.flat_nd_linear_interpolate_constant, blur
-    )
+    return _prepare_jax(scenes, noise, smooth, NFW.derivatives, dm_pix.flat_nd_linear_interpolate_constant, blur)
 
 
-def _caustics_halo_parameters(
-    scale_radius: np.ndarray, alpha_rs: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _caustics_halo_parameters(scale_radius: np.ndarray, alpha_rs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mass and reference density that give these NFW haloes at concentration 1 and 1,000 Mpc."""
     from caustics.constants import G_over_c2, arcsec_to_rad
 
@@ -272,9 +266,7 @@ def prepare_caustics(scenes: list[PeerScene], noise: bool = True) -> Render:
             func.reduced_deflection_angle_external_shear(0.0, 0.0, scene["shear_1"], scene["shear_2"], x, y),
         ]
         haloes = torch.stack([scene[name] for name in ("halo_x", "halo_y", "mass", "density")])
-        chunks = (
-            halo_sum(x, y, haloes[:, start : start + chunk]) for start in range(0, haloes.shape[1], chunk)
-        )
+        chunks = (halo_sum(x, y, haloes[:, start : start + chunk]) for start in range(0, haloes.shape[1], chunk))
         source_x, source_y = x - scene["source_x"], y - scene["source_y"]
         for alpha_x, alpha_y in itertools.chain(parts, chunks):
             source_x, source_y = source_x - alpha_x, source_y - alpha_y

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from detector.neural.detector import NeuralDetector, ThresholdSettings
 from simlens.catalogue import Catalogue, is_catalogue
 from simlens.errors import InputError
 from simlens.generator import Seed
+from simlens.grid import PIXELS_PER_SHARD
 from simlens.lens_table import LensRow, read_lens_table
 from simlens.observation import Observation
 from simlens.render import Systematics
 from simlens.runs import Arrays, RunSettings, open_run
 from simlens.settings import PathText, parse, settings
 
-_SHARD = 128
+_ROWS_PER_SHARD = 128
 _SCORE_BINS = np.linspace(-10, 30, 81)
 
 
@@ -37,12 +39,13 @@ class DetectSettings(ThresholdSettings, RunSettings):
 def detect(**keys: Any) -> Path:
     """Score every image of `input` and give the path of `detections.csv`. Keywords: `DetectSettings`."""
     config = parse(DetectSettings, keys)
+    source: Catalogue | list[LensRow]
     if is_catalogue(config.input):
-        source: Catalogue | list[LensRow] = Catalogue(config.input)
-        files = []
+        source = catalogue = Catalogue(config.input)
+        files, size = [], catalogue.instrument.grid.images_per_shard
     else:
         source = read_lens_table(config.input)
-        files = sorted({file for row in source for file in row.files})
+        files, size = sorted({file for row in source for file in row.files}), _ROWS_PER_SHARD
     ideal = isinstance(source, Catalogue) and source.config.systematics == Systematics()
     detector = NeuralDetector.of(config, config.device, ideal)
 
@@ -55,9 +58,13 @@ def detect(**keys: Any) -> Path:
         path = run.path / "detections.csv"
         if not run.finished:
             tally = _Tally()
-            write_detections(path, tally.passing(run.shards("images", len(source), _SHARD, compute)), detector)
+            write_detections(path, tally.passing(run.shards("images", len(source), size, compute)), detector)
             run.save_figure("scores", tally.plot(detector.threshold))
-            about = {"fingerprint": detector.fingerprint, "conditions": detector.conditions, "threshold": detector.threshold}
+            about = {
+                "fingerprint": detector.fingerprint,
+                "conditions": detector.conditions,
+                "threshold": detector.threshold,
+            }
             counts = {"images": len(source), "detected": tally.detected, "status": dict(tally.status)}
             run.save_summary(counts | about | {"false_positive_rate": detector.false_positive_rate})
             run.discard_shards()
@@ -65,21 +72,26 @@ def detect(**keys: Any) -> Path:
 
 
 def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:
-    """A row that cannot be read gets the reason as its status. Cutouts of one shape are scored together."""
+    """A row that cannot be read gets the reason as its status. Neighbours of one shape are scored together."""
     score, x, y = np.full((3, len(rows)), np.nan)
     result = asdict(Detections(score, np.zeros(len(rows), bool), np.empty(len(rows), object), x, y))
-    groups: dict[tuple[int, ...], dict[int, Observation]] = {}
-    for i, row in enumerate(rows):
-        try:
-            single = row.load()
-        except InputError as error:
-            result["status"][i] = f"bad_input: {error}"
-        else:
-            groups.setdefault((*single.image.shape, *single.psf.shape), {})[i] = single
-    for group in groups.values():
-        for key, values in asdict(detector(Observation.join(list(group.values())))).items():
-            result[key][list(group)] = values
-    labels = {"name": [row.name for row in rows], "band": [row.band for row in rows], "status": result["status"].tolist()}
+
+    def loaded() -> Iterator[tuple[int, Observation]]:
+        for i, row in enumerate(rows):
+            try:
+                yield i, row.load()
+            except InputError as error:
+                result["status"][i] = f"bad_input: {error}"
+
+    for (_, height, width, *_), alike in groupby(loaded(), lambda pair: (*pair[1].image.shape, *pair[1].psf.shape)):
+        while batch := dict(islice(alike, max(1, PIXELS_PER_SHARD // (height * width)))):
+            for key, values in asdict(detector(Observation.join(list(batch.values())))).items():
+                result[key][list(batch)] = values
+    labels = {
+        "name": [row.name for row in rows],
+        "band": [row.band for row in rows],
+        "status": result["status"].tolist(),
+    }
     return result | {key: np.array(values) for key, values in labels.items()}
 
 
@@ -105,6 +117,10 @@ class _Tally:
         axes.stairs(self.histogram, _SCORE_BINS, fill=True)
         axes.axvline(threshold, color="k", ls="--", label=f"Threshold: {self.detected:,} detected")
         axes.set_yscale("symlog", linthresh=1)
-        axes.set(xlabel="Score (logit)", ylabel="Images", title=f"{self.status[OK]:,} of {self.status.total():,} images scored")
+        axes.set(
+            xlabel="Score (logit)",
+            ylabel="Images",
+            title=f"{self.status[OK]:,} of {self.status.total():,} images scored",
+        )
         axes.legend()
         return figure

@@ -10,7 +10,17 @@ from simlens.runs import Arrays
 from simlens.tables import Row, read_table, write_table
 
 KIND, FORMAT_VERSION = "simlens detection table", 1
-_COLUMNS = ("name", "band", "score", "detected", "status", "x_pixel", "y_pixel", "fingerprint", "format_version")
+_COLUMNS = (
+    "name",
+    "band",
+    "score",
+    "detected",
+    "status",
+    "x_pixel",
+    "y_pixel",
+    "fingerprint",
+    "format_version",
+)
 _DECIMALS = {"score": 3, "x_pixel": 1, "y_pixel": 1}
 
 

@@ -47,7 +47,9 @@ class Detector(Protocol):
 class Predictor(Protocol):
     """A detector that can also say, cheaply, how strongly it expects to respond."""
 
-    def predict(self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def predict(
+        self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         """Expected significance [M, N] of each of M NFW haloes at each of N positions.
 
         `smooth` holds several noisy images of one lens without subhaloes. `mass` is M_max / (π Σ_crit) in

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detector.detection_table import read_verdicts, write_detections
-from detector.detections import OK, Detector
+from detector.detections import Detector
 from inference.commands import infer
 from inference.inputs import join, read_rate_factor
 from inference.likelihood import RateFactor
@@ -17,7 +17,6 @@ from inference.report import Findings, write_report
 from sensitivity.commands import SHOWN, ExcessSettings, describe_maps, make_maps, run_trials
 from sensitivity.maps import Exposure
 from sensitivity.sample import LensSample
-from simlens.errors import InputError
 from simlens.generator import LogMass, Stream
 from simlens.mass_function import MassFunction
 from simlens.observation import Observation
@@ -79,12 +78,13 @@ def _observe_survey(folder: Run, sample: LensSample, detector: Detector, truth: 
 
     def observe(lenses: range) -> Observation:
         randoms = [np.random.default_rng(sample.key(Stream.SUBHALOES, lens)) for lens in lenses]
-        rows = [draw_population(random, sample.hosts[i], sample.haloes, truth) for random, i in zip(randoms, lenses, strict=True)]
+        rows = [
+            draw_population(random, sample.hosts[i], sample.haloes, truth)
+            for random, i in zip(randoms, lenses, strict=True)
+        ]
         seeds = [(int(random.integers(2**63)),) for random in randoms]
         return sample.renderer.observe(sample.populated(lenses, rows, truth), seeds)
 
     found = folder.gather("survey", len(sample), 100, lambda lenses: asdict(detector(observe(lenses))))
-    if OK not in found["status"]:
-        raise InputError(f"The detector can judge none of these lenses ({found['status'][0]}): see docs/detection.md.")
     write_detections(folder.path / "detections.csv", [found | {"name": np.array(sample.names)}], detector)
     return observe(range(min(SHOWN, len(sample))))

@@ -79,13 +79,21 @@ def infer(
     run.save_figure("posterior", plot_posteriors(curves, truth))
     stated = {
         name: sorted({str(header[keyword]) for header in survey.exposure.headers if keyword in header})
-        for name, keyword in (("mass_definition", "MASSDEF"), ("concentration", "CONCREL"), ("cosmology", "COSMO"))
+        for name, keyword in (
+            ("mass_definition", "MASSDEF"),
+            ("concentration", "CONCREL"),
+            ("cosmology", "COSMO"),
+        )
     }
     return best, best.summary() | {
         "lenses": len(survey.detected),
         "detections": int(survey.detected.sum()),
         "f_sub": f_sub or f"log-uniform on {F_SUB_PRIOR[0]:g}-{F_SUB_PRIOR[1]:g}",
-        "population_term": None if term is None else "excess" if isinstance(term, RateFactor) else "pseudo_mass_function",
+        "population_term": None
+        if term is None
+        else "excess"
+        if isinstance(term, RateFactor)
+        else "pseudo_mass_function",
         "without_population": plain.summary(),
         "mass_function": DESCRIPTION,
         **stated,

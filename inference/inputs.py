@@ -21,7 +21,10 @@ def join(exposure: Exposure, verdicts: Sequence[Verdict]) -> tuple[Survey, dict[
 
     Names match whatever their case, because FITS software capitalises extension names.
     """
-    mapped, judged = _index(exposure.names, "maps"), _index([verdict.name for verdict in verdicts], "detections")
+    mapped, judged = (
+        _index(exposure.names, "maps"),
+        _index([verdict.name for verdict in verdicts], "detections"),
+    )
     left_out = {verdicts[i].name: "no map" for key, i in judged.items() if key not in mapped}
     used, detected = [], []
     for key, lens in mapped.items():
@@ -39,7 +42,9 @@ def join(exposure: Exposure, verdicts: Sequence[Verdict]) -> tuple[Survey, dict[
 
     definitions = {header["MASSDEF"] for header in survey.exposure.headers if "MASSDEF" in header}
     if len(definitions) > 1 or PseudoJaffe.mass_definition in definitions:
-        raise InputError(f"The mass function counts NFW haloes by M_max, but the maps give: {'; '.join(sorted(definitions))}.")
+        raise InputError(
+            f"The mass function counts NFW haloes by M_max, but the maps give: {'; '.join(sorted(definitions))}."
+        )
     blind = survey.exposure.expected(MODELS[:1])[0] + survey.exposure.column("FPRATE") == 0
     if (impossible := np.flatnonzero(blind & survey.detected)).size:
         raise InputError(
@@ -54,7 +59,7 @@ def check_detector(exposure: Exposure, fingerprints: Iterable[str | None], what:
     found = {*fingerprints, *(header.get("DETECTOR") for header in exposure.headers)} - {None}
     if len(found) > 1:
         raise InputError(
-            f"The maps and the {what} come from different detectors or thresholds ({', '.join(sorted(map(str, found)))}). "
+            f"The maps and the {what} come from different detectors or thresholds: {sorted(map(str, found))}. "
             "Make them with the same model, false_positive_rate and conditions."
         )
 

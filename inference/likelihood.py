@@ -66,7 +66,9 @@ class Survey:
     exposure: Exposure
     detected: np.ndarray
 
-    def log_likelihood(self, f_sub: float | None = None, term: RateFactor | PseudoMassFunction | None = None) -> np.ndarray:
+    def log_likelihood(
+        self, f_sub: float | None = None, term: RateFactor | PseudoMassFunction | None = None
+    ) -> np.ndarray:
         """ln L for each of `MODELS`, with f_sub (unless it is given) and the population `term` marginalised."""
         counts = self.exposure.expected(MODELS)
         if not isinstance(term, PseudoMassFunction):

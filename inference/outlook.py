@@ -29,7 +29,12 @@ class Outlook:
 
     @classmethod
     def simulate(
-        cls, exposure: Exposure, lenses: int, truth: MassFunction, factor: RateFactor, random: np.random.Generator
+        cls,
+        exposure: Exposure,
+        lenses: int,
+        truth: MassFunction,
+        factor: RateFactor,
+        random: np.random.Generator,
     ) -> Self:
         """Verdicts are drawn from the likelihood itself, with the measured `factor`, so no detector runs."""
         true_factor = factor.mean[0] if truth.log_m_hm is None else np.interp(truth.log_m_hm, LOG_M_HM, factor.mean[1:])

@@ -56,7 +56,12 @@ class Posterior:
                 f"The data add {self.information:.3f} nat to the prior, which is under {LEAST_INFORMATION}: "
                 "the posterior is essentially the prior, and no limit is quoted."
             )
-            return {"information_nat": self.information, "log_m_hm_90": None, "thermal_relic_kev_90": None, "message": message}
+            return {
+                "information_nat": self.information,
+                "log_m_hm_90": None,
+                "thermal_relic_kev_90": None,
+                "message": message,
+            }
         low, high = self.quantile(0.05), self.quantile(0.95)
         return {
             "information_nat": self.information,
@@ -76,7 +81,11 @@ class Posterior:
             "density_without_population": without_population.density,
             "format_version": np.full(len(LOG_M_HM), FORMAT_VERSION),
         }
-        write_table(path, list(columns), (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)))
+        write_table(
+            path,
+            list(columns),
+            (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)),
+        )
 
 
 def draw_posteriors(axes: "Axes", posteriors: Mapping[str, Posterior], truth: float | None = None) -> None:
@@ -86,7 +95,11 @@ def draw_posteriors(axes: "Axes", posteriors: Mapping[str, Posterior], truth: fl
     axes.axhline(PRIOR_DENSITY, color="0.5", ls=":", label="Prior")
     if truth is not None:
         axes.axvline(truth, color="k", lw=1, label="Truth")
-    axes.set(xlabel="log$_{10}$ M$_\\mathrm{hm}$/M$_\\odot$", ylabel="Posterior density per dex", xlim=LOG_M_HM[[0, -1]])
+    axes.set(
+        xlabel="log$_{10}$ M$_\\mathrm{hm}$/M$_\\odot$",
+        ylabel="Posterior density per dex",
+        xlim=LOG_M_HM[[0, -1]],
+    )
     axes.set_ylim(0, max(2 * PRIOR_DENSITY, 1.1 * axes.get_ylim()[1]))
 
 

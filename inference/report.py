@@ -52,7 +52,9 @@ def write_report(run: Run, findings: Findings) -> None:
         version=__version__,
         surveys=SURVEYS,
         least_information=LEAST_INFORMATION,
-        image=lambda name: "data:image/png;base64," + base64.b64encode((run.path / f"{name}.png").read_bytes()).decode(),
+        image=lambda name: (
+            "data:image/png;base64," + base64.b64encode((run.path / f"{name}.png").read_bytes()).decode()
+        ),
     )
     with atomic(run.path / "report.html") as scratch:
         scratch.write_text(page, encoding="utf-8")
@@ -80,7 +82,13 @@ def _plot_lenses(findings: Findings) -> Figure:
         for axes in (left, right):
             axes.set(xlim=limits, ylim=limits)
             axes.axis("off")
-    figure.colorbar(image, ax=figure.axes, extend="max", label="Lightest detectable\nlog$_{10}$ M$_\\mathrm{max}$/M$_\\odot$", pad=0.01)
+    figure.colorbar(
+        image,
+        ax=figure.axes,
+        extend="max",
+        label="Lightest detectable\nlog$_{10}$ M$_\\mathrm{max}$/M$_\\odot$",
+        pad=0.01,
+    )
     return figure
 
 
@@ -88,7 +96,10 @@ def _plot_outlook(findings: Findings) -> Figure:
     truth = findings.summary["truth"]["log_m_hm"]
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     first, *others = figure.subplots(1, 1 + len(findings.outlooks))
-    curves = {"f$_\\mathrm{sub}$ marginalised": findings.posterior, "f$_\\mathrm{sub}$ known": findings.posterior_known_f_sub}
+    curves = {
+        "f$_\\mathrm{sub}$ marginalised": findings.posterior,
+        "f$_\\mathrm{sub}$ known": findings.posterior_known_f_sub,
+    }
     draw_posteriors(first, curves, truth)
     first.set_title(f"This survey: {findings.summary['posterior']['lenses']} lenses")
     first.legend(fontsize=9)

@@ -29,7 +29,10 @@ def launch(command: str, module_name: str, settings_name: str, arguments: list[s
         print(getattr(module, command)(**OmegaConf.to_container(config, resolve=True)))  # type: ignore[arg-type]
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of printing them.
-    sys.argv = [f"simlens {command}", *sorted(arguments, key=lambda argument: argument not in ("-m", "--multirun"))]
+    sys.argv = [
+        f"simlens {command}",
+        *sorted(arguments, key=lambda argument: argument not in ("-m", "--multirun")),
+    ]
     try:
         task()
     except (HydraException, OmegaConfBaseException) as error:
@@ -41,8 +44,9 @@ def _defaults(settings: Any) -> dict[str, Any]:
     values = {}
     for field in dataclasses.fields(settings):
         value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        nested = dataclasses.is_dataclass(value) and not isinstance(value, type)
-        values[field.name] = dataclasses.asdict(value) if nested else MISSING if value is dataclasses.MISSING else value
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = dataclasses.asdict(value)
+        values[field.name] = MISSING if value is dataclasses.MISSING else value
     return values
 
 
@@ -53,7 +57,10 @@ def _explained(error: Exception, arguments: list[str], defaults: dict[str, Any])
             f"{first_line}\nArguments are key=value. Quote a value that holds =, commas or brackets twice, as in "
             "\"out='a=b,c'\". For several values, add --multirun."
         )
-    keys = [*defaults, *(f"{key}.{inner}" for key, value in defaults.items() if isinstance(value, dict) for inner in value)]
+    keys = [
+        *defaults,
+        *(f"{key}.{inner}" for key, value in defaults.items() if isinstance(value, dict) for inner in value),
+    ]
     for key in (argument.partition("=")[0] for argument in arguments):
         if first_line == f"Could not override '{key}'.":
             close = difflib.get_close_matches(key, keys, 1)

@@ -117,9 +117,16 @@ def describe_maps(maps: list[SensitivityMap], f_sub: float) -> dict[str, Any]:
     return {
         "mass_function": DESCRIPTION,
         "f_sub": f_sub,
-        "reach": {f"1e{mass}": float(np.average([one.reach(mass) for one in maps], weights=areas)) for mass in (9, 10, 11)},
+        "reach": {
+            f"1e{mass}": float(np.average([one.reach(mass) for one in maps], weights=areas)) for mass in (9, 10, 11)
+        },
         "lenses": [
-            {"name": one.name, "mu_sub": mu, "mu_sub_error": mu * one.header["MUERROR"], "p_det": float(-np.expm1(-mu))}
+            {
+                "name": one.name,
+                "mu_sub": mu,
+                "mu_sub_error": mu * one.header["MUERROR"],
+                "p_det": float(-np.expm1(-mu)),
+            }
             for one, mu in zip(maps, counts, strict=True)
         ],
     }

@@ -94,8 +94,19 @@ class Excess:
         rows = [self.cold, *self.of_kind("cutoff")]
         cutoffs = [row.log_m_cutoff or 6 for row in rows]
         right.plot(cutoffs, [row.expected for row in rows], "k.--", label="Expected from the maps")
-        right.errorbar(cutoffs, [row.detected for row in rows], [row.detected_error for row in rows], fmt="o", capsize=3, label="Detected")
-        right.set(xlabel="log$_{10}$ of the lightest halo kept (M$_\\odot$), CDM", ylabel="Detections in the sample", ylim=(0, None))
+        right.errorbar(
+            cutoffs,
+            [row.detected for row in rows],
+            [row.detected_error for row in rows],
+            fmt="o",
+            capsize=3,
+            label="Detected",
+        )
+        right.set(
+            xlabel="log$_{10}$ of the lightest halo kept (M$_\\odot$), CDM",
+            ylabel="Detections in the sample",
+            ylim=(0, None),
+        )
         right.legend()
         return figure
 
@@ -106,7 +117,14 @@ class Excess:
         if math.isfinite(control.excess):
             axes.axhspan(low, high, color="C1", alpha=0.25, lw=0, label="Single haloes (CDM), ±1σ")
         axes.axhline(1, color="k", ls="--", lw=1)
-        axes.errorbar(places, [row.excess for row in rows], [row.excess_error for row in rows], fmt="o", capsize=3, label="Populations, ±1σ")
+        axes.errorbar(
+            places,
+            [row.excess for row in rows],
+            [row.excess_error for row in rows],
+            fmt="o",
+            capsize=3,
+            label="Populations, ±1σ",
+        )
         axes.set_xticks([5.5, 7, 8, 9, 10, 11], ["CDM", "7", "8", "9", "10", "11"])
         axes.set(xlabel="log$_{10}$ M$_\\mathrm{hm}$/M$_\\odot$", ylabel="Detected / expected", xlim=(5, 11.3))
         axes.legend()
@@ -140,7 +158,10 @@ def _weighted_count(design: Design, trials: Arrays, ratio: np.ndarray) -> tuple[
         if not (chosen := trials["stratum"] == stratum).any():
             continue
         values = (trials["detected"] * ratio)[chosen]
-        padded, counts = np.append(values, [0, ratio[chosen].mean()]), np.append(np.ones(len(values)), [0.5, 0.5])
+        padded, counts = (
+            np.append(values, [0, ratio[chosen].mean()]),
+            np.append(np.ones(len(values)), [0.5, 0.5]),
+        )
         spread = np.average((padded - np.average(padded, weights=counts)) ** 2, weights=counts)
         total, variance = total + weight * values.mean(), variance + weight**2 * spread / len(values)
     return float(total), math.sqrt(variance)

@@ -73,7 +73,14 @@ def as_map(sample: LensSample, lens: int, detector: Detector, calls: int, arrays
         "CALLS": calls,
     }
     pixel_scale = sample.renderer.grid.pixel_scale
-    return SensitivityMap(sample.names[lens], arrays["log_mass"].astype(float), pixel_scale, host.einstein_radius, host.mass, header)
+    return SensitivityMap(
+        sample.names[lens],
+        arrays["log_mass"].astype(float),
+        pixel_scale,
+        host.einstein_radius,
+        host.mass,
+        header,
+    )
 
 
 def map_grid(host: Host, pixel_scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -84,7 +91,12 @@ def map_grid(host: Host, pixel_scale: float) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _log_prediction(
-    sample: LensSample, lens: int, detector: Detector, x: np.ndarray, y: np.ndarray, random: np.random.Generator
+    sample: LensSample,
+    lens: int,
+    detector: Detector,
+    x: np.ndarray,
+    y: np.ndarray,
+    random: np.random.Generator,
 ) -> np.ndarray:
     """[masses, pixels], about zero at the threshold."""
     host, mass = sample.hosts[lens], 10**LOG_MASSES
@@ -101,7 +113,7 @@ def _field_basis(host: Host, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     axis = np.arange(-6, 7)
     centres = (axis + 1j * axis[:, None]).ravel()
     place = ((x - host.x) + 1j * (y - host.y)) / (host.einstein_radius * _FIELD_SPACING)
-    bumps = np.exp(-np.abs(place[:, None] - centres[np.abs(centres) < 6.5]) ** 2 / (2 * 0.8**2))
+    bumps = np.exp(-(np.abs(place[:, None] - centres[np.abs(centres) < 6.5]) ** 2) / (2 * 0.8**2))
     return bumps / np.linalg.norm(bumps, axis=1, keepdims=True)
 
 
@@ -121,7 +133,9 @@ class _Completeness:
 
     def update(self, step: np.ndarray, pixel: np.ndarray, found: np.ndarray) -> None:
         """Take in verdicts on haloes of mass `LOG_MASSES[step]` at `pixel`."""
-        rows = np.column_stack([self.prediction[step, pixel], np.ones(len(step)), LOG_MASSES[step] - 10, self.field[pixel]])
+        rows = np.column_stack(
+            [self.prediction[step, pixel], np.ones(len(step)), LOG_MASSES[step] - 10, self.field[pixel]]
+        )
         self.design, self.found = np.vstack([self.design, rows]), np.append(self.found, found)
         for _ in range(50):
             chance = expit(self.design @ self.mean)
@@ -135,7 +149,11 @@ class _Completeness:
 
     def threshold(self, weights: np.ndarray) -> np.ndarray:
         """For each pixel, the log mass at which the chance first crosses 50%, interpolated; +inf if it never does."""
-        logit = weights[0] * self.prediction + (weights[1] + weights[2] * (LOG_MASSES[:, None] - 10)) + self.field @ weights[3:]
+        logit = (
+            weights[0] * self.prediction
+            + (weights[1] + weights[2] * (LOG_MASSES[:, None] - 10))
+            + self.field @ weights[3:]
+        )
         first, pixel = (logit > 0).argmax(0), np.arange(logit.shape[1])
         above, below = logit[first, pixel], logit[np.maximum(first - 1, 0), pixel]
         overshoot = np.divide(above, above - below, out=np.zeros_like(above), where=first > 0)

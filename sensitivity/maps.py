@@ -21,16 +21,20 @@ if TYPE_CHECKING:
 
 KIND, FORMAT_VERSION = "simlens sensitivity file", 1
 _NODES = np.linspace(*LOG_MASS_RANGE, 501)
-_COMMENTS = {
-    "PIXSCALE": "[arcsec] pixel size",
-    "THETA_E": "[arcsec] Einstein radius",
-    "MASS2TE": "[Msun] projected mass within 2 THETA_E",
+_OPTIONAL = {
+    "ZLENS": "",
+    "ZSOURCE": "",
     "XCENTRE": "[arcsec] of map and lens, in the image",
     "YCENTRE": "[arcsec] of map and lens, in the image",
+    "MASSDEF": "",
+    "CONCREL": "",
+    "COSMO": "",
+    "DETECTOR": "fingerprint",
     "FPRATE": "false-positive rate",
     "MUERROR": "relative error of the CDM count",
     "CALLS": "detector calls spent",
 }
+_COMMENTS = {"PIXSCALE": "[arcsec]", "THETA_E": "[arcsec]", "MASS2TE": "[Msun] within 2 THETA_E", **_OPTIONAL}
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,15 @@ class SensitivityMap:
         up, across = np.array(self.log_mass.shape) * self.pixel_scale / 2
         extent = x - across, x + across, y - up, y + up
         colours = colormaps["viridis_r"].with_extremes(over="0.85")
-        return axes.imshow(self.log_mass.clip(max=12), colours, vmin=8, vmax=11, origin="lower", extent=extent, interpolation="nearest")
+        return axes.imshow(
+            self.log_mass.clip(max=12),
+            colours,
+            vmin=8,
+            vmax=11,
+            origin="lower",
+            extent=extent,
+            interpolation="nearest",
+        )
 
 
 @dataclass(frozen=True)
@@ -114,7 +126,12 @@ def save_maps(path: str | Path, maps: Iterable[SensitivityMap]) -> None:
     for one in maps:
         hdu = fits.ImageHDU(one.log_mass.astype(np.float32))
         required = {"PIXSCALE": one.pixel_scale, "THETA_E": one.einstein_radius, "MASS2TE": one.host_mass}
-        for keyword, value in {"EXTNAME": one.name, "FORMATV": FORMAT_VERSION, **required, **one.header}.items():
+        for keyword, value in {
+            "EXTNAME": one.name,
+            "FORMATV": FORMAT_VERSION,
+            **required,
+            **one.header,
+        }.items():
             hdu.header[keyword] = value, _COMMENTS.get(keyword, "")
         hdus.append(hdu)
     with atomic(path) as scratch:
@@ -130,22 +147,21 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
                 continue
             header, where, found = hdu.header, f"{path}[{hdu.name}]", True
             check_format(path, KIND, FORMAT_VERSION, KIND, header.get("FORMATV", FORMAT_VERSION))
-            required = [header.get(keyword) for keyword in ("PIXSCALE", "THETA_E", "MASS2TE")]
-            if not all(isinstance(value, int | float) and value > 0 for value in required):
+            scale, radius, mass = (header.get(keyword) for keyword in ("PIXSCALE", "THETA_E", "MASS2TE"))
+            if not all(isinstance(value, int | float) and value > 0 for value in (scale, radius, mass)):
                 raise InputError(f"{where} needs positive numbers in the headers PIXSCALE, THETA_E and MASS2TE.")
             log_mass = np.array(hdu.data, float)
             del hdu.data
             if log_mass.ndim != 2 or ((log_mass <= 0) | (np.isfinite(log_mass) & (log_mass > 20))).any():
-                raise InputError(f"{where} must be an image of log10 solar masses, with +inf where nothing is detectable.")
+                raise InputError(
+                    f"{where} must be an image of log10 solar masses, with +inf where nothing is detectable."
+                )
             if not isinstance(rate := header.get("FPRATE", 0), int | float) or not 0 <= rate < 1:
                 raise InputError(f"{where}: FPRATE must be a rate from 0 to below 1.")
             extra = {keyword: header[keyword] for keyword in _OPTIONAL if keyword in header}
-            yield SensitivityMap(str(header.get("EXTNAME", hdu.name)), log_mass, *required, extra)
+            yield SensitivityMap(str(header.get("EXTNAME", hdu.name)), log_mass, scale, radius, mass, extra)
     if not found:
         raise InputError(f"{path} holds no maps.")
-
-
-_OPTIONAL = ("ZLENS", "ZSOURCE", "XCENTRE", "YCENTRE", "MASSDEF", "CONCREL", "COSMO", "DETECTOR", "FPRATE", "MUERROR", "CALLS")
 
 
 def plot_maps(maps: Sequence[SensitivityMap], columns: int = 4) -> "Figure":
@@ -160,5 +176,7 @@ def plot_maps(maps: Sequence[SensitivityMap], columns: int = 4) -> "Figure":
         image = one.draw(axes)
         axes.set_title(one.name, fontsize=9, parse_math=False)
     figure.supxlabel("arcsec", fontsize=9)
-    figure.colorbar(image, ax=figure.axes, extend="max", label="Lightest detectable log$_{10}$ M/M$_\\odot$", shrink=0.9)
+    figure.colorbar(
+        image, ax=figure.axes, extend="max", label="Lightest detectable log$_{10}$ M/M$_\\odot$", shrink=0.9
+    )
     return figure

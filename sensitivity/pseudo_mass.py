@@ -59,7 +59,11 @@ class PseudoMassFunction:
         import emcee
 
         functions = [MassFunction(row.f_sub, row.log_m_hm, row.log_m_cutoff) for row in rows]
-        mu_sub, binned, cold = exposure.expected(functions), _binned(functions), _binned([MassFunction(rows[0].f_sub)])
+        mu_sub, binned, cold = (
+            exposure.expected(functions),
+            _binned(functions),
+            _binned([MassFunction(rows[0].f_sub)]),
+        )
         counts, errors = np.array([(row.detected - row.false_positives, row.detected_error) for row in rows]).T
         relative_mass = exposure.host_mass / exposure.host_mass.mean()
 
@@ -102,7 +106,12 @@ class PseudoMassFunction:
         except (OSError, ValueError, TypeError):
             raise InputError(f"{path} is missing, or is not a {KIND}.") from None
         check_format(path, KIND, FORMAT_VERSION, stored.get("format"), stored.get("format_version"))
-        return cls(np.array(stored["samples"]), np.array(stored["extra_detections"]), stored["chain_length"], stored["fingerprint"])
+        return cls(
+            np.array(stored["samples"]),
+            np.array(stored["extra_detections"]),
+            stored["chain_length"],
+            stored["fingerprint"],
+        )
 
     def plot(self) -> "Figure":
         """A corner plot. Σ μ_pop stands in for n_pop, whose long tails would hide its bulk."""
@@ -112,5 +121,14 @@ class PseudoMassFunction:
         points = np.column_stack([self.extra_detections, self.samples[:, 1:]])
         labels = ["Σ μ$_\\mathrm{pop}$ in CDM", "log$_{10}$ m$_\\mathrm{pop}$", "σ$_\\mathrm{pop}$"]
         figure = Figure(figsize=(6.5, 6.5))
-        corner.corner(points, 15, labels=labels, levels=(0.68, 0.95), smooth=1, plot_datapoints=False, quiet=True, fig=figure)
+        corner.corner(
+            points,
+            15,
+            labels=labels,
+            levels=(0.68, 0.95),
+            smooth=1,
+            plot_datapoints=False,
+            quiet=True,
+            fig=figure,
+        )
         return figure

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field
 
-from detector.detections import Detections, Detector
+from detector.detections import OK, Detections, Detector
 from detector.neural.detector import NeuralDetector, ThresholdSettings
 from simlens.catalogue import Catalogue, is_catalogue
 from simlens.errors import InputError
@@ -33,11 +33,26 @@ class SampleSettings(SkySettings, ThresholdSettings, RunSettings):
     """A catalogue, which then decides the lenses and how they are observed."""
 
     def input_files(self) -> list[Path]:
-        return [*super().input_files(), self.model_file(), *([] if self.input is None else [Path(self.input)])]
+        return [
+            *super().input_files(),
+            self.model_file(),
+            *([] if self.input is None else [Path(self.input)]),
+        ]
 
     def prepare(self) -> tuple["LensSample", NeuralDetector]:
         sample = LensSample.drawn(self) if self.input is None else LensSample.stored(self, self.input)
-        return sample, NeuralDetector.of(self, self.device, sample.renderer.systematics == Systematics())
+        detector = NeuralDetector.of(self, self.device, sample.renderer.systematics == Systematics())
+        if sample.scene.lens.multipole_amplitude.max() > (allowed := detector.model.fit.multipoles):
+            raise InputError(
+                f"model={self.model} allows multipoles up to {allowed:g}, and would take these lenses' for subhaloes: "
+                "`simlens train multipoles=…` makes one that allows more."
+            )
+        status = sample.examine(detector, sample.scene[:_DEFAULT_LENSES], np.random.default_rng(self.seed)).status
+        if OK not in status:
+            raise InputError(
+                f"model={self.model} cannot judge these lenses ({status[0]}): `simlens train` makes one that can."
+            )
+        return sample, detector
 
 
 @dataclass(frozen=True)
@@ -66,17 +81,26 @@ class LensSample:
     def stored(cls, config: SampleSettings, path: str) -> Self:
         """The lenses of a catalogue, without their subhaloes."""
         if not is_catalogue(path):
-            raise InputError(f"input={path} is not a catalogue (.h5). Maps need a lens's true model, which only mocks have.")
+            raise InputError(
+                f"input={path} is not a catalogue (.h5). Maps need a lens's true model, which only mocks have."
+            )
         catalogue = Catalogue(path)
         own, usual, stored = (fields_of(c, SkySettings) for c in (config, MockSettings(), catalogue.config))
         if clash := [key for key in own if key not in ("seed", "haloes") and own[key] not in (usual[key], stored[key])]:
             raise InputError(f"{clash[0]} cannot be set together with input=: the catalogue decides it.")
         rows = range(config.lenses or len(catalogue))
         if len(rows) > min(len(catalogue), 10_000):
-            raise InputError(f"{path} holds {len(catalogue):,} lenses: set lenses= to at most {min(len(catalogue), 10_000):,}.")
+            raise InputError(
+                f"{path} holds {len(catalogue):,} lenses: set lenses= to at most {min(len(catalogue), 10_000):,}."
+            )
         scene = catalogue.scene(rows).with_subhaloes(None)
         keep = catalogue.config.lens_light == "present"
-        renderer = Renderer(catalogue.instrument, config.device, keep_lens_light=keep, systematics=catalogue.config.systematics)
+        renderer = Renderer(
+            catalogue.instrument,
+            config.device,
+            keep_lens_light=keep,
+            systematics=catalogue.config.systematics,
+        )
         haloes = catalogue.config.haloes if config.haloes == HaloSettings() else config.haloes
         hosts = Host.all_of(scene, catalogue.hubble_constant)
         return cls(catalogue.names(rows), scene, hosts, renderer, haloes, catalogue.cosmology, config.seed)
@@ -88,7 +112,9 @@ class LensSample:
         """A seed that no mock of any split shares."""
         return self.seed, 3, stream, *indices
 
-    def populated(self, lenses: Sequence[int], rows: Sequence[np.ndarray], mass_function: MassFunction | None = None) -> Scene:
+    def populated(
+        self, lenses: Sequence[int], rows: Sequence[np.ndarray], mass_function: MassFunction | None = None
+    ) -> Scene:
         """Each of `lenses` with its own [4, n] row of subhaloes, which are a population if `mass_function` is given."""
         subhaloes = assemble(rows, [self.hosts[i] for i in lenses], self.haloes, mass_function)
         return replace(self.scene[list(lenses)], subhaloes=subhaloes)

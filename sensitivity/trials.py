@@ -103,7 +103,12 @@ class Design:
         return self.maps[lens].pixel_mass * self.experiment.mass_function.above(threshold + margin)
 
     def _haloes(
-        self, lens: int, low: float, high: float, how_many: Literal["one", "some", "any"], random: np.random.Generator
+        self,
+        lens: int,
+        low: float,
+        high: float,
+        how_many: Literal["one", "some", "any"],
+        random: np.random.Generator,
     ) -> np.ndarray:
         """[4, n] haloes with margins between `low` and `high`. "some" is a Poisson number given that it is not 0."""
         one, host, mass_function = self.maps[lens], self.sample.hosts[lens], self.experiment.mass_function
@@ -118,5 +123,7 @@ class Design:
         pixel = counts.cumsum().searchsorted(random.random(count) * mean, "right").clip(max=len(counts) - 1)
         mass = 10 ** mass_function.log_mass_at((floor[pixel] + counts[pixel] * random.random(count)) / one.pixel_mass)
         x, y, inside = map_grid(host, one.pixel_scale)
-        position = np.stack([x[inside][pixel], y[inside][pixel]]) + random.uniform(-0.5, 0.5, (2, count)) * one.pixel_scale
+        position = (
+            np.stack([x[inside][pixel], y[inside][pixel]]) + random.uniform(-0.5, 0.5, (2, count)) * one.pixel_scale
+        )
         return np.stack([mass, radii(mass, host, self.sample.haloes, mass_function.log_m_hm, random), *position])

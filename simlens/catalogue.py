@@ -52,7 +52,9 @@ def catalogue_arrays(mocks: Mocks) -> Arrays:
     }
     for group in ("lens", "source", "geometry", "light"):
         if (part := getattr(scene, group)) is not None:
-            columns |= {f"{group}/{name}": v for name, v in vars(part).items() if isinstance(v, Tensor) and name != "stamp"}
+            columns |= {
+                f"{group}/{name}": v for name, v in vars(part).items() if isinstance(v, Tensor) and name != "stamp"
+            }
     columns |= {f"subhaloes/{name}": getattr(haloes, name)[haloes.mass > 0] for name in _HALO_COLUMNS}
     for axis, side in zip("yx", observation.image.shape[1:], strict=True):
         pixel_scale = float(observation.pixel_scale[0])
@@ -63,7 +65,7 @@ def catalogue_arrays(mocks: Mocks) -> Arrays:
 def write_catalogue(path: str | Path, generator: MockGenerator, shards: Iterable[Arrays]) -> None:
     """Store consecutive shards of `generator`'s mocks, from mock 0 on."""
     config = generator.config
-    instrument = replace(generator.instrument, psf=generator.instrument.kernel.tolist())
+    instrument = replace(generator.instrument, psf=tuple(map(tuple, generator.instrument.kernel.tolist())))
     with atomic(path) as scratch, h5py.File(scratch, "w", rdcc_nbytes=0) as file:
         file.attrs.update(
             format=KIND,
@@ -113,7 +115,10 @@ class Catalogue:
         with self._open() as file:
             check_format(path, KIND, FORMAT_VERSION, file.attrs.get("format"), file.attrs.get("format_version"))
             self._length, self.subhalo_count = len(file["images"]), len(file["subhaloes/mass"])
-            self.hubble_constant, self.cosmology = float(file.attrs["hubble_constant"]), str(file.attrs["cosmology"])
+            self.hubble_constant, self.cosmology = (
+                float(file.attrs["hubble_constant"]),
+                str(file.attrs["cosmology"]),
+            )
             self.config = parse(MockSettings, json.loads(file.attrs["config"]), f"{path}: ")
         self.instrument: Instrument = self.config.camera()
 

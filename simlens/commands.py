@@ -15,15 +15,14 @@ from simlens.sources.build import build_library, builtin_library
 from simlens.sources.fits_input import fits_files
 from simlens.sources.library import SPLITS
 
-_PIXELS_PER_SHARD = 2**22
-
 
 @settings
 class SourcesSettings(RunSettings):
     """Keys of `simlens sources`."""
 
     input: Annotated[
-        tuple[PathText, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)
+        tuple[PathText, ...],
+        BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value),
     ] = field(default_factory=tuple)
     builtin: bool = True
     kind: Literal["auto", "stamps", "mosaic"] = "auto"
@@ -58,9 +57,10 @@ def mock(**keys: Any) -> Path:
     with open_run("mock", config, config.input_files()) as run:
         path = run.path / "catalogue.h5"
         if not path.exists():
-            grid = generator.instrument.grid
-            size = min(256, max(1, _PIXELS_PER_SHARD // (grid.height * grid.width)))
-            write_catalogue(path, generator, run.shards("mocks", config.n, size, lambda i: catalogue_arrays(generator(i))))
+            size = generator.instrument.grid.images_per_shard
+            write_catalogue(
+                path, generator, run.shards("mocks", config.n, size, lambda i: catalogue_arrays(generator(i)))
+            )
         if not run.finished:
             run.discard_shards()
             catalogue, shown = Catalogue(path), range(min(8, config.n))

@@ -65,9 +65,7 @@ def read_image(path: str | Path, extension: str | None = None) -> tuple[np.ndarr
         if any(side != 1 for side in unit.shape[:-2]):
             raise InputError(f"{origin} is a {size} cube, not a 2-D image.")
         if max(unit.shape) > MAX_IMAGE_SIZE:
-            raise InputError(
-                f"{origin} is {size} pixels, over the limit of {MAX_IMAGE_SIZE} a side. Use a cutout."
-            )
+            raise InputError(f"{origin} is {size} pixels, over the limit of {MAX_IMAGE_SIZE} a side. Use a cutout.")
         return np.array(unit.data, dtype=np.float64).reshape(unit.shape[-2:]), unit.header
 
 

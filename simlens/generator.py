@@ -130,7 +130,10 @@ class MockGenerator:
         self._population = config.population.resolved()
         self._galaxies = self.library.indices(config.split)
         # S/N belongs to the whole of the arcs. An image that may crop them has it measured on a wider one.
-        side, grid = math.ceil(2 * self._population.arc_reach / self.instrument.pixel_scale), self.instrument.grid
+        side, grid = (
+            math.ceil(2 * self._population.arc_reach / self.instrument.pixel_scale),
+            self.instrument.grid,
+        )
         self._wider = None
         if min(grid.height, grid.width) < side:
             self._wider = Renderer(replace(self.instrument, size=min(side, MAX_IMAGE_SIZE)), self.renderer.device)
@@ -145,7 +148,13 @@ class MockGenerator:
         uniforms = np.stack([np.random.default_rng(self.key(Stream.LENS, i)).random(UNIFORMS) for i in index])
         config = self.config
         scene, signal_to_noise = draw_lenses(
-            self._population, uniforms, self.library, self._galaxies, self.distances, self.instrument, config.multipoles
+            self._population,
+            uniforms,
+            self.library,
+            self._galaxies,
+            self.distances,
+            self.instrument,
+            config.multipoles,
         )
         scene = replace(
             scene,
@@ -157,7 +166,10 @@ class MockGenerator:
         if self._wider is None:
             observation, scene = self.renderer.observe_at(scene, seeds, signal_to_noise)
         else:
-            scene = replace(scene, source=self._wider.observe_at(scene.with_subhaloes(None), None, signal_to_noise)[1].source)
+            scene = replace(
+                scene,
+                source=self._wider.observe_at(scene.with_subhaloes(None), None, signal_to_noise)[1].source,
+            )
             observation = self.renderer.observe(scene, seeds)
         return Mocks(torch.tensor(index), observation, scene, signal_to_noise)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PIXELS_PER_SHARD = 2**22
 Coordinate = TypeVar("Coordinate", float, np.ndarray, Tensor)
 
 
@@ -28,6 +29,11 @@ class Grid:
     def spacing(self) -> float:
         """Arcsec between rays."""
         return self.pixel_scale / self.supersampling
+
+    @property
+    def images_per_shard(self) -> int:
+        """As many as are worth handling at once, without a shard ever growing large."""
+        return min(256, max(1, PIXELS_PER_SHARD // (self.height * self.width)))
 
     def axes(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The rays' x and y in arcsec, with the device and type of `like`."""

@@ -70,7 +70,12 @@ class Instrument:
         if isinstance(self.psf, Optics):
             optics = self.psf
             pattern = telescope_psf(
-                self.pixel_scale, optics.diameter, optics.obscuration, optics.wavelength, optics.blur, optics.size
+                self.pixel_scale,
+                optics.diameter,
+                optics.obscuration,
+                optics.wavelength,
+                optics.blur,
+                optics.size,
             )
             return checked_psf(pattern, "psf.size")
         if not isinstance(self.psf, str):

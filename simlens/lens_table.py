@@ -178,9 +178,7 @@ class LensRow:
         assert noise is not None and psf is not None
         for plane in (noise, mask):
             if plane is not None and plane.pixels.shape != image.pixels.shape:
-                raise InputError(
-                    f"{plane} has shape {plane.pixels.shape}, but {image} has {image.pixels.shape}."
-                )
+                raise InputError(f"{plane} has shape {plane.pixels.shape}, but {image} has {image.pixels.shape}.")
         return image, noise, psf, mask
 
 
@@ -276,9 +274,7 @@ def _noise_kind(noise: _Plane) -> str:
     return "sigma"
 
 
-def _cleaned(
-    image: _Plane, noise: _Plane, kind: str, mask: _Plane | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _cleaned(image: _Plane, noise: _Plane, kind: str, mask: _Plane | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The image, sigma and mask, with stand-ins in bad pixels and in a unit whose square fits float32."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         sigma = noise.pixels ** {"sigma": 1, "variance": 0.5, "weight": -0.5}[kind]

@@ -1,6 +1,7 @@
 """What a telescope delivers, mock or real: the only thing that a detector sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
@@ -28,3 +29,9 @@ class Observation(Batch):
     z_source: Tensor
     has_lens_light: Tensor
     """[B] true where the lens galaxy's own light is still in the image."""
+
+    def cropped(self, size: int) -> Self:
+        """No more than `size` pixels a side, with the same middle."""
+        up, across = (max(0, side - size + 1) // 2 for side in self.image.shape[1:])
+        window = ..., slice(up, -up or None), slice(across, -across or None)
+        return replace(self, image=self.image[window], noise=self.noise[window], mask=self.mask[window])

@@ -5,7 +5,7 @@ and never on the batch that it is drawn in.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Annotated, Literal
@@ -109,15 +109,15 @@ def draw_lenses(
     dispersion = _dispersion(distances, z_lens, z_source, einstein_radius)
     if realistic:
         flattest, roundest = (_rayleigh_share(dispersion, q) for q in _limits(population.axis_ratio))
-        axis_ratio = 1 - _rayleigh_scale(dispersion) * np.sqrt(-2 * np.log1p(-_between(roundest, flattest, draws)))
+        axis_ratio = 1 - _rayleigh_scale(dispersion) * np.sqrt(-2 * np.log1p(-_between((roundest, flattest), draws)))
         slope = _normal(2.0, 0.1, _limits(population.slope), draws)
         source_radius = np.exp(_normal(math.log(0.13), 0.94, np.log(_limits(population.source_radius)), draws))
     else:
-        axis_ratio, slope = (_between(*_limits(limits), draws) for limits in (population.axis_ratio, population.slope))
-        source_radius = np.exp(_between(*np.log(_limits(population.source_radius)), draws))
+        axis_ratio, slope = (_between(_limits(limits), draws) for limits in (population.axis_ratio, population.slope))
+        source_radius = np.exp(_between(np.log(_limits(population.source_radius)), draws))
     centre = _in_annulus(population.centre_offset, draws)
     offset = _in_annulus(population.source_offset, draws) * einstein_radius
-    shear = _between(*_limits(population.shear), draws) * np.exp(2j * np.pi * next(draws))
+    shear = _between(_limits(population.shear), draws) * np.exp(2j * np.pi * next(draws))
     lens = Lens.of(
         einstein_radius,
         slope=slope,
@@ -142,7 +142,7 @@ def draw_lenses(
         angle=2 * np.pi * next(draws),
         parity=np.where(next(draws) < 0.5, -1.0, 1.0),
     )
-    signal_to_noise = np.exp(_between(*np.log(_limits(population.signal_to_noise)), draws))
+    signal_to_noise = np.exp(_between(np.log(_limits(population.signal_to_noise)), draws))
     light = _galaxy(dispersion, z_lens, distances, instrument)
     return Scene(lens, source, geometry, light=light), torch.from_numpy(signal_to_noise)
 
@@ -152,32 +152,35 @@ def _limits(limits: tuple[float, float] | None) -> tuple[float, float]:
     return limits
 
 
-def _between(low: float | np.ndarray, high: float | np.ndarray, draws: Iterator[np.ndarray]) -> np.ndarray:
+def _between(limits: Iterable[float | np.ndarray], draws: Iterator[np.ndarray]) -> np.ndarray:
+    low, high = limits
     return low + (high - low) * next(draws)
 
 
-def _normal(mean: float, width: float, limits: tuple[float, float] | np.ndarray, draws: Iterator[np.ndarray]) -> np.ndarray:
+def _normal(
+    mean: float, width: float, limits: tuple[float, float] | np.ndarray, draws: Iterator[np.ndarray]
+) -> np.ndarray:
     low, high = ndtr((np.asarray(limits) - mean) / width)
-    return (mean + width * ndtri(_between(low, high, draws))).clip(*limits)
+    return (mean + width * ndtri(_between((low, high), draws))).clip(*limits)
 
 
 def _in_annulus(limits: tuple[float, float] | None, draws: Iterator[np.ndarray]) -> np.ndarray:
-    return np.sqrt(_between(*np.square(_limits(limits)), draws)) * np.exp(2j * np.pi * next(draws))
+    return np.sqrt(_between(np.square(_limits(limits)), draws)) * np.exp(2j * np.pi * next(draws))
 
 
 def _wide(population: Population, distances: Distances, draws: Iterator[np.ndarray]) -> list[np.ndarray]:
     (nearest, farthest), (lowest, highest) = _limits(population.z_lens), _limits(population.z_source)
     if highest <= farthest:
         raise InputError("population.z_source must reach beyond population.z_lens.")
-    z_lens = _between(nearest, farthest, draws)
-    z_source = _between(np.clip(1.2 * z_lens + 0.1, lowest, highest), highest, draws)
-    return [z_lens, z_source, _between(*_limits(population.einstein_radius), draws)]
+    z_lens = _between((nearest, farthest), draws)
+    z_source = _between((np.clip(1.2 * z_lens + 0.1, lowest, highest), highest), draws)
+    return [z_lens, z_source, _between(_limits(population.einstein_radius), draws)]
 
 
 def _collett(population: Population, distances: Distances, draws: Iterator[np.ndarray]) -> list[np.ndarray]:
     edges, cumulative = _collett_table(population, distances)
     cells = np.unravel_index(cumulative.searchsorted(next(draws), "right"), [len(edge) - 1 for edge in edges])
-    return [_between(edge[cell], edge[cell + 1], draws) for edge, cell in zip(edges, cells, strict=True)]
+    return [_between((edge[cell], edge[cell + 1]), draws) for edge, cell in zip(edges, cells, strict=True)]
 
 
 @lru_cache(maxsize=4)
@@ -204,7 +207,9 @@ def _collett_table(population: Population, distances: Distances) -> tuple[list[n
     return edges, cumulative / cumulative[-1]
 
 
-def _dispersion(distances: Distances, z_lens: np.ndarray, z_source: np.ndarray, einstein_radius: np.ndarray) -> np.ndarray:
+def _dispersion(
+    distances: Distances, z_lens: np.ndarray, z_source: np.ndarray, einstein_radius: np.ndarray
+) -> np.ndarray:
     """Of the isothermal sphere with this Einstein radius, in km/s."""
     efficiency = distances.angular_diameter(z_lens, z_source) / distances.angular_diameter(0, z_source)
     return LIGHT_SPEED * np.sqrt(einstein_radius * ARCSEC / (4 * np.pi * efficiency))

@@ -16,9 +16,7 @@ def checked_psf(kernel: np.ndarray, origin: str) -> Tensor:
     """`kernel` as a square, odd-sized float32 tensor that sums to 1. Errors name `origin`."""
     kernel = np.asarray(kernel, dtype=np.float64)
     if kernel.ndim != 2 or max(kernel.shape) > MAX_PSF_SIZE:
-        raise InputError(
-            f"{origin}: a PSF is a 2-D image of at most {MAX_PSF_SIZE} pixels a side, not {kernel.shape}."
-        )
+        raise InputError(f"{origin}: a PSF is a 2-D image of at most {MAX_PSF_SIZE} pixels a side, not {kernel.shape}.")
     if not np.isfinite(kernel).all() or kernel.sum() <= 0:
         raise InputError(f"{origin}: the PSF must have no NaN or infinite pixel, and a positive sum.")
     if any(side % 2 == 0 for side in kernel.shape):

@@ -99,7 +99,9 @@ def perturb(rays: Tensor, scene: Scene, grid: Grid, plan: Plan) -> Tensor:
             rays = rays - fast_deflection(haloes, grid, plan.reach)
     if plan.has_sheet:
         offset = torch.broadcast_tensors(x - scene.lens.x[:, None, None], y[:, None] - scene.lens.y[:, None, None])
-        rays = rays - (scene.subhaloes.sheet / scene.geometry.critical_density)[:, None, None, None] * torch.stack(offset, 1)
+        rays = rays - (scene.subhaloes.sheet / scene.geometry.critical_density)[:, None, None, None] * torch.stack(
+            offset, 1
+        )
     return rays
 
 

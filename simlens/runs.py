@@ -133,4 +133,8 @@ def _differences(stored: Any, wanted: Any, key: str = "") -> list[str]:
     key = key.removeprefix(".").removeprefix("config.")
     if stored == wanted:
         return []
-    return [f"{key.removeprefix('inputs.')} has changed" if key.startswith("inputs.") else f"{key} was {stored}, and is now {wanted}"]
+    return [
+        f"{key.removeprefix('inputs.')} has changed"
+        if key.startswith("inputs.")
+        else f"{key} was {stored}, and is now {wanted}"
+    ]

@@ -73,7 +73,7 @@ class Lens(Batch):
         if not ((radius > 0) & (gamma > 1) & (gamma < 3) & (ratio >= 0.1) & (ratio <= 1)).all():
             raise InputError("A lens needs einstein_radius > 0, 1 < slope < 3 and 0.1 ≤ axis_ratio ≤ 1.")
         columns += [value.expand(len(radius), 3) for value in _columns(multipole_amplitude, multipole_angle)]
-        return cls(*columns, elliptical_multipoles=elliptical_multipoles)  # type: ignore[misc]
+        return cls(*columns, elliptical_multipoles=elliptical_multipoles)  # type: ignore[misc, arg-type]
 
 
 @dataclass(frozen=True)
@@ -151,10 +151,10 @@ class Subhaloes(Batch):
         """Haloes from numbers, [N] arrays (one image) or [B, N] arrays. `radius` defaults to the CDM r_max."""
         if radius is None:
             radius = concentration.r_max(torch.as_tensor(mass).detach().clamp(min=1).cpu().numpy())
-        mass, radius, x, y = (torch.atleast_2d(column) for column in _columns(mass, radius, x, y))
-        if mass.shape[1] > MAX_SUBHALOES or not ((mass >= 0) & (radius > 0)).all():
+        masses, radii, xs, ys = (torch.atleast_2d(column) for column in _columns(mass, radius, x, y))
+        if masses.shape[1] > MAX_SUBHALOES or not ((masses >= 0) & (radii > 0)).all():
             raise InputError(f"Subhaloes need mass ≥ 0 and radius > 0, and at most {MAX_SUBHALOES:,} fit an image.")
-        return cls(mass, radius, x, y, mass.new_zeros(len(mass)), profile or NFW())
+        return cls(masses, radii, xs, ys, masses.new_zeros(len(masses)), profile or NFW())
 
     @classmethod
     def padded(cls, rows: Sequence[np.ndarray], profile: HaloProfile | None = None) -> Self:

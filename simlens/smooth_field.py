@@ -21,7 +21,12 @@ _CORE = 4
 
 
 def interpolated(
-    field: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, grid: Grid, offset: float, axis_ratio: float
+    field: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    y: Tensor,
+    grid: Grid,
+    offset: float,
+    axis_ratio: float,
 ) -> Tensor:
     """[B, C, rows, columns] from `field`, which maps positions [B, 1, n] and [B, n, 1] to [B, C, n, n].
 
@@ -32,7 +37,8 @@ def interpolated(
     reach = max(grid.height, grid.width) * grid.pixel_scale / 2 + offset
     half = math.ceil(math.asinh(reach / (_CORE * grid.spacing)) / step) + _POINTS // 2
     (nodes_x, across), (nodes_y, up) = (
-        _along(axis, centre[:, None], grid.spacing, step, half) for axis, centre in zip(grid.axes(x), (x, y), strict=True)
+        _along(axis, centre[:, None], grid.spacing, step, half)
+        for axis, centre in zip(grid.axes(x), (x, y), strict=True)
     )
     values = field(nodes_x[:, None], nodes_y[..., None])
     return ((up[:, None] @ values).flatten(1, 2) @ across.mT).unflatten(1, (values.shape[1], -1))

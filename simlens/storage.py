@@ -29,6 +29,5 @@ def check_format(path: str | Path, kind: str, version: int, found_kind: object, 
         raise InputError(f"{path} is not a {kind}.")
     if found_version != version:
         raise InputError(
-            f"{path} is a {kind} of format {found_version}, and this simlens reads format {version}. "
-            "Upgrade simlens."
+            f"{path} is a {kind} of format {found_version}, and this simlens reads format {version}. Upgrade simlens."
         )

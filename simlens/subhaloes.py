@@ -71,7 +71,14 @@ class Host:
     @classmethod
     def all_of(cls, scene: Scene, hubble_constant: float) -> list[Self]:
         lens, geometry = scene.lens, scene.geometry
-        columns = lens.x, lens.y, lens.einstein_radius, scene.host_mass, geometry.kpc_per_arcsec, geometry.critical_density
+        columns = (
+            lens.x,
+            lens.y,
+            lens.einstein_radius,
+            scene.host_mass,
+            geometry.kpc_per_arcsec,
+            geometry.critical_density,
+        )
         return [cls(*row, hubble_constant=hubble_constant) for row in torch.stack(columns, 1).tolist()]  # type: ignore[misc]
 
     def positions(self, area: np.ndarray, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,8 +110,11 @@ def radii(
 def draw_training(random: np.random.Generator, host: Host, haloes: HaloSettings, draws: TrainingHaloes) -> np.ndarray:
     """[4, n] mass, radius, x and y."""
     count = random.integers(*draws.count, endpoint=True) if random.random() < draws.share else 0
-    v_max, r_max = (np.exp(random.uniform(*np.log(limits), count)) for limits in (draws.v_max, draws.r_max))
-    position = host.positions(random.uniform(*np.square(draws.distance), count), random.random(count))
+    v_max, r_max = (
+        np.exp(random.uniform(np.log(low), np.log(high), count)) for low, high in (draws.v_max, draws.r_max)
+    )
+    inner, outer = draws.distance
+    position = host.positions(random.uniform(inner**2, outer**2, count), random.random(count))
     return np.stack([concentration.m_max(v_max, r_max), r_max / haloes.concentration_factor, *position])
 
 
@@ -136,7 +146,10 @@ def mean_population(host: Host, haloes: HaloSettings, mass_function: MassFunctio
 
 
 def assemble(
-    rows: Sequence[np.ndarray], hosts: Sequence[Host], haloes: HaloSettings, mass_function: MassFunction | None = None
+    rows: Sequence[np.ndarray],
+    hosts: Sequence[Host],
+    haloes: HaloSettings,
+    mass_function: MassFunction | None = None,
 ) -> Subhaloes:
     """One batch from each image's draws, with the compensating sheet if they are from a `mass_function`."""
     subhaloes = Subhaloes.padded(rows, haloes.shape)

@@ -47,6 +47,8 @@ def hst():
 @pytest.fixture(scope="session")
 def scene(library):
     """One bright, flattened, off-centre lens without subhaloes."""
-    lens = simlens.Lens.of(1.1, slope=2.08, axis_ratio=0.7, position_angle=0.5, x=0.02, y=-0.03, shear_1=0.03, shear_2=-0.02)
+    lens = simlens.Lens.of(
+        1.1, slope=2.08, axis_ratio=0.7, position_angle=0.5, x=0.02, y=-0.03, shear_1=0.03, shear_2=-0.02
+    )
     source = simlens.Source.of(library, library.indices("test")[3], half_light_radius=0.12, flux=4, x=0.06, y=-0.02)
     return simlens.Scene(lens, source, simlens.distances().geometry(0.3, 1.2))

@@ -31,7 +31,12 @@ def contents(path):
 
 @pytest.mark.parametrize("subhaloes", ["none", "training", "population"])
 def test_a_catalogue_holds_the_whole_truth(device, tmp_path, subhaloes):
-    keys = {"subhaloes": subhaloes, "size": (40, 61), "multipoles": 0.01, "haloes": {"compensate": True, "profile": "truncated_nfw"}}
+    keys = {
+        "subhaloes": subhaloes,
+        "size": (40, 61),
+        "multipoles": 0.01,
+        "haloes": {"compensate": True, "profile": "truncated_nfw"},
+    }
     path = mock(n=6, out=tmp_path, device=str(device), **keys)
     generator, catalogue = MockGenerator(device=device, **keys), Catalogue(path)
     mocks = generator(6)
@@ -44,7 +49,12 @@ def test_a_catalogue_holds_the_whole_truth(device, tmp_path, subhaloes):
         assert (file["n_subhaloes"][:].min() > 20) == (subhaloes == "population")
         assert units.Unit(file["subhaloes/mass"].attrs["unit"]) == units.solMass
         assert json.loads(file.attrs["config"])["subhaloes"] == subhaloes
-    assert {file.name for file in tmp_path.glob("[!.]*")} == {"catalogue.h5", "config.yaml", "summary.json", "mocks.png"}
+    assert {file.name for file in tmp_path.glob("[!.]*")} == {
+        "catalogue.h5",
+        "config.yaml",
+        "summary.json",
+        "mocks.png",
+    }
 
 
 def test_a_subhalo_is_at_one_pixel_in_mock_label_figure_and_fits(device, scene, tmp_path):
@@ -69,7 +79,9 @@ def test_a_subhalo_is_at_one_pixel_in_mock_label_figure_and_fits(device, scene, 
     (drawn,) = gallery(observation).axes[0].images
     left, right, bottom, top = drawn.get_extent()
     assert drawn.origin == "lower"
-    np.testing.assert_allclose([left + 44.5 / 61 * (right - left), bottom + 14 / 40 * (top - bottom)], [0.7, -0.3], atol=1e-6)
+    np.testing.assert_allclose(
+        [left + 44.5 / 61 * (right - left), bottom + 14 / 40 * (top - bottom)], [0.7, -0.3], atol=1e-6
+    )
 
 
 KILLED_IN_SHARD_2 = """
@@ -89,12 +101,19 @@ mock(n=600, size=16, subhaloes="training", device="cpu", out=sys.argv[1])
 def test_a_killed_run_resumes_to_the_unbroken_result(tmp_path, monkeypatch):
     unbroken = contents(mock(n=600, out=tmp_path / "whole", **SMALL))
     out = tmp_path / "killed"
-    assert subprocess.run([sys.executable, "-c", KILLED_IN_SHARD_2, out], capture_output=True).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_IN_SHARD_2, out], capture_output=True).returncode
+        == -signal.SIGKILL
+    )
     assert not (out / "catalogue.h5").exists()
     assert [file.name for file in out.glob("shards/[!.]*")] == ["mocks-0-256.npz"]
 
     drawn = []
-    monkeypatch.setattr(commands, "catalogue_arrays", lambda mocks: drawn.append(int(mocks.index[0])) or catalogue_arrays(mocks))
+    monkeypatch.setattr(
+        commands,
+        "catalogue_arrays",
+        lambda mocks: drawn.append(int(mocks.index[0])) or catalogue_arrays(mocks),
+    )
     np.testing.assert_equal(contents(mock(n=600, out=out, **SMALL)), unbroken)
     assert drawn == [256, 512]
     assert not list(out.rglob(".partial*"))
@@ -117,7 +136,10 @@ def test_a_full_disk_leaves_no_half_written_file(tmp_path, monkeypatch):
 
 def test_an_out_that_is_busy_different_or_foreign_is_refused(tmp_path):
     keys = {"n": 2, "out": tmp_path / "run", **SMALL}
-    with open_run("mock", CatalogueSettings(**keys)), pytest.raises(InputError, match="Another simlens process"):
+    with (
+        open_run("mock", CatalogueSettings(**keys)),
+        pytest.raises(InputError, match="Another simlens process"),
+    ):
         mock(**keys)
     before = mock(**keys).read_bytes()
     with pytest.raises(InputError, match=r"haloes.scatter was 0.0, and is now 0.1"):
@@ -159,6 +181,10 @@ def test_other_files_and_later_formats_are_refused(tmp_path, library):
     (tmp_path / "cut.h5").write_bytes(path.read_bytes()[:3000])
     with h5py.File(path, "r+") as file:
         file.attrs["format_version"] = 99
-    for file, cause in ((path, "format 99"), (tmp_path / "sources.h5", "not a simlens catalogue"), (tmp_path / "cut.h5", "whole")):
+    for file, cause in (
+        (path, "format 99"),
+        (tmp_path / "sources.h5", "not a simlens catalogue"),
+        (tmp_path / "cut.h5", "whole"),
+    ):
         with pytest.raises(InputError, match=cause):
             Catalogue(file)

@@ -14,7 +14,16 @@ from simlens.halo_field import AngularHaloes, direct_deflection
 from simlens.mass_function import thermal_relic_mass
 from simlens.populations import UNIFORMS, Population, draw_lenses
 from simlens.sources.library import SPLITS
-from simlens.subhaloes import HaloSettings, Host, TrainingHaloes, assemble, draw_population, draw_training, mean_population, radii
+from simlens.subhaloes import (
+    HaloSettings,
+    Host,
+    TrainingHaloes,
+    assemble,
+    draw_population,
+    draw_training,
+    mean_population,
+    radii,
+)
 from simlens.tables import read_table
 
 HOST = Host(0.1, -0.2, 1.1, 1e12, 5.0, 8e10, 67.74)
@@ -83,11 +92,18 @@ def test_the_tidal_radius_of_the_subhalo_in_j0946():
 
 def test_the_sheet_and_the_smoothed_population_have_the_mean_mass_of_real_ones(device, scene):
     (host,), function = Host.all_of(scene, 67.74), MassFunction(0.01, None, 9)
-    settings, turn = HaloSettings(compensate=True), torch.polar(torch.ones(64), torch.arange(64) * np.pi / 32).to(device)
+    settings, turn = (
+        HaloSettings(compensate=True),
+        torch.polar(torch.ones(64), torch.arange(64) * np.pi / 32).to(device),
+    )
 
     def mass_inside(row):
         haloes = AngularHaloes.of(assemble([row], [host], settings), scene.geometry).to(device)
-        x, y = direct_deflection(haloes, (host.x + 2.2 * turn.real)[None, None].double(), (host.y + 2.2 * turn.imag)[None, None].double())
+        x, y = direct_deflection(
+            haloes,
+            (host.x + 2.2 * turn.real)[None, None].double(),
+            (host.y + 2.2 * turn.imag)[None, None].double(),
+        )
         return float((x * turn.real + y * turn.imag).mean()) * np.pi * 2.2 * host.critical_density
 
     many = draw_population(np.random.default_rng(0), host, settings, MassFunction(300.0, None, 9))
@@ -110,7 +126,9 @@ def test_the_collett_population_is_near_his_catalogue(library, hst):
     assert 0.8 <= scene.lens.einstein_radius.min() < scene.lens.einstein_radius.max() <= 1.6
     assert scene.lens.axis_ratio.min() >= 0.5
     assert 50 <= signal_to_noise.min() < signal_to_noise.max() <= 300
-    assert (torch.hypot(scene.source.x - scene.lens.x, scene.source.y - scene.lens.y) < 0.205 * scene.lens.einstein_radius).all()
+    assert (
+        torch.hypot(scene.source.x - scene.lens.x, scene.source.y - scene.lens.y) < 0.205 * scene.lens.einstein_radius
+    ).all()
     assert float(scene.host_mass.mean()) * MassFunction().above() == pytest.approx(370, rel=0.2)
 
 
@@ -146,7 +164,9 @@ def test_a_mock_depends_only_on_its_seed_and_index(device, subhaloes):
     for i in (0, 7, 11):
         alone = MockGenerator(device="cpu", **keys)([i]).observation.to(device)
         assert ((alone.image - batch.image[i]) / alone.noise).abs().max() < 0.02
-    assert not torch.allclose(MockGenerator(device=device, seed=1, **keys)([0]).observation.image, batch.image[0], atol=0.01)
+    assert not torch.allclose(
+        MockGenerator(device=device, seed=1, **keys)([0]).observation.image, batch.image[0], atol=0.01
+    )
 
 
 def test_subhaloes_change_neither_lens_nor_source(device):
@@ -171,7 +191,11 @@ def test_workers_and_epochs_repeat_no_mock():
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         sums = np.ravel(pool.map(image_sums, [range(start, start + 8) for start in range(0, 64, 8)]))
     assert len(set(sums)) == 64
-    np.testing.assert_allclose(sums, MockGenerator(device="cpu", size=48, subhaloes="training")(64).observation.image.sum((1, 2)), rtol=1e-4)
+    np.testing.assert_allclose(
+        sums,
+        MockGenerator(device="cpu", size=48, subhaloes="training")(64).observation.image.sum((1, 2)),
+        rtol=1e-4,
+    )
 
 
 def test_splits_share_no_seed_and_no_galaxy(device):
@@ -189,10 +213,16 @@ def test_splits_share_no_seed_and_no_galaxy(device):
         ({"log_m_hm": 1e8}, "log_m_hm"),
         ({"subhalos": "none"}, "subhalos: no such key"),
         ({"population": {"z_lens": (0.5, 0.2)}}, "lower limit"),
-        ({"population": {"einstein_radius": (9, 10), "z_source": (0.2, 0.3), "z_lens": (0.15, 0.19)}}, "No galaxy"),
+        (
+            {"population": {"einstein_radius": (9, 10), "z_source": (0.2, 0.3), "z_lens": (0.15, 0.19)}},
+            "No galaxy",
+        ),
         ({"instrument": "jwst"}, "hst_acs"),
         ({"device": "cuda:99"}, "not present"),
-        ({"f_sub": 1, "population": {"model": "wide", "einstein_radius": (10, 10), "z_lens": (1, 1)}}, "1,000,000"),
+        (
+            {"f_sub": 1, "population": {"model": "wide", "einstein_radius": (10, 10), "z_lens": (1, 1)}},
+            "1,000,000",
+        ),
     ],
 )
 def test_bad_settings_name_their_cause(keys, cause):

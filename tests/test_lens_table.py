@@ -161,9 +161,7 @@ def test_bad_pixels_are_masked(tmp_path, plane, value, rows):
     bad = np.zeros(IMAGE.shape, bool)
     bad[:rows, 1:] = True
     clean = {"SCI": IMAGE, "ERR": SIGMA, "WHT": SIGMA**-2, "MASK": 0}[plane]
-    save(
-        tmp_path / "a.fits", **{"ERR": None if plane == "WHT" else SIGMA, plane: np.where(bad, value, clean)}
-    )
+    save(tmp_path / "a.fits", **{"ERR": None if plane == "WHT" else SIGMA, plane: np.where(bad, value, clean)})
     observation = load(tmp_path)
     np.testing.assert_array_equal(observation.mask[0], bad)
     np.testing.assert_array_equal(observation.image[0][~bad], IMAGE[~bad])
@@ -176,9 +174,7 @@ def test_any_flux_unit_survives_float32(tmp_path, unit):
     save(tmp_path / "a.fits", SCI=IMAGE * unit, ERR=SIGMA * unit)
     observation = load(tmp_path)
     assert not observation.mask.any()
-    np.testing.assert_allclose(
-        (observation.image**2 / observation.noise**2)[0], (IMAGE / SIGMA) ** 2, rtol=1e-5
-    )
+    np.testing.assert_allclose((observation.image**2 / observation.noise**2)[0], (IMAGE / SIGMA) ** 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -218,9 +214,7 @@ def test_any_flux_unit_survives_float32(tmp_path, unit):
 def test_one_bad_lens_does_not_lose_the_others(tmp_path, cells, planes, message):
     save(tmp_path / "a.fits")
     save(tmp_path / "b.fits", **planes)
-    first, bad, last = table(
-        tmp_path, GOOD, GOOD | {"name": "b", "file": "b.fits"} | cells, GOOD | {"name": "c"}
-    )
+    first, bad, last = table(tmp_path, GOOD, GOOD | {"name": "b", "file": "b.fits"} | cells, GOOD | {"name": "c"})
     assert bad.name and all(path.is_file() for path in bad.files)
     with pytest.raises(InputError, match=rf"lenses\.csv, row 3: .*{message}"):
         bad.load()
@@ -252,9 +246,7 @@ def test_table_level_faults(tmp_path, caplog):
         with pytest.raises(InputError, match=message):
             read_lens_table(tmp_path / "t.csv")
     table(tmp_path, GOOD | {"mask_file": "m.fits", "ra": 1})
-    assert [message.split(": ")[-1] for message in caplog.messages] == [
-        "mask_file is ignored. Did you mean mask?"
-    ]
+    assert [message.split(": ")[-1] for message in caplog.messages] == ["mask_file is ignored. Did you mean mask?"]
 
 
 def test_export_round_trip(tmp_path, device):

@@ -23,12 +23,19 @@ AREA = 100 * 0.05**2 / (4 * np.pi)
 def mu(log_m_hm, f_sub=0.01, host_mass=1e14):
     """Eq. 2 by quadrature, for a map that reaches 1e9 M☉."""
     half_mode = 0 if log_m_hm is None else 10**log_m_hm
-    count = quad(lambda t: np.exp(-0.9 * t) * (1 + 1.1 * half_mode / np.exp(t)) ** -0.5, np.log(1e9), np.log(1e11), epsabs=0)[0]
+    count = quad(
+        lambda t: np.exp(-0.9 * t) * (1 + 1.1 * half_mode / np.exp(t)) ** -0.5,
+        np.log(1e9),
+        np.log(1e11),
+        epsabs=0,
+    )[0]
     return f_sub * AREA * host_mass * count / ((1e11**0.1 - 1e6**0.1) / 0.1)
 
 
 def survey(detected, host_mass=1e14, log_mass=9.0, **header):
-    maps = [SensitivityMap(str(i), np.full((10, 10), log_mass), 0.05, 1.0, host_mass, header) for i in range(len(detected))]
+    maps = [
+        SensitivityMap(str(i), np.full((10, 10), log_mass), 0.05, 1.0, host_mass, header) for i in range(len(detected))
+    ]
     return Survey(Exposure.of(maps), np.array(detected, bool))
 
 
@@ -121,7 +128,11 @@ def test_noisy_excesses_put_no_structure_into_the_posterior():
 def test_the_papers_population_term(tmp_path):
     samples = np.array([[1e-5, 9.82, 1.04]])
     PseudoMassFunction(samples, np.ones(1), 100, "any").save(tmp_path / "fit.json")
-    path = posterior(**write_inputs(tmp_path, "name,detected\na,false\n"), pseudo_mass_function=tmp_path / "fit.json", f_sub=0.01)
+    path = posterior(
+        **write_inputs(tmp_path, "name,detected\na,false\n"),
+        pseudo_mass_function=tmp_path / "fit.json",
+        f_sub=0.01,
+    )
     cold, warm = 1e14 * population_counts(samples, [MassFunction(), MassFunction(log_m_hm=9)])[0]
     assert column(path, "log_odds_vs_cdm")[60] == pytest.approx(mu(None) + cold - mu(9) - warm, rel=1e-4)
 
@@ -137,7 +148,10 @@ def test_a_lens_enters_once_and_only_with_a_verdict_and_a_map(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"detections": "name,detected,fingerprint\na,true,nn-1\n", "DETECTOR": "nn-2"}, "different detectors"),
+        (
+            {"detections": "name,detected,fingerprint\na,true,nn-1\n", "DETECTOR": "nn-2"},
+            "different detectors",
+        ),
         ({"detections": "name,detected\nz,true\n"}, "No lens has both"),
         ({"detections": "name,detected\na,maybe\n"}, "row 2"),
         ({"detections": "name,detected\na,true\na,false\n"}, "row 3"),

@@ -33,9 +33,19 @@ def test_a_whole_image_matches_lenstronomy(device, scene, hst):
     scene = scene.with_subhaloes(Subhaloes.of(10 ** random.uniform(7, 10, 30), *random.uniform(-2, 2, (2, 30))))
     haloes = AngularHaloes.of(scene.subhaloes, scene.geometry)
     e1, e2 = phi_q2_ellipticity(0.5, 0.7)
-    lenses = [{"theta_E": 1.1, "gamma": 2.08, "e1": e1, "e2": e2, "center_x": 0.02, "center_y": -0.03}, {"gamma1": 0.03, "gamma2": -0.02}]
+    lenses = [
+        {"theta_E": 1.1, "gamma": 2.08, "e1": e1, "e2": e2, "center_x": 0.02, "center_y": -0.03},
+        {"gamma1": 0.03, "gamma2": -0.02},
+    ]
     for strength, scale, x, y in torch.cat([haloes.strength, haloes.scale, haloes.x, haloes.y]).T.tolist():
-        lenses.append({"Rs": scale, "alpha_Rs": strength / scale * float(NFW().projected_mass(torch.ones(1))), "center_x": x, "center_y": y})
+        lenses.append(
+            {
+                "Rs": scale,
+                "alpha_Rs": strength / scale * float(NFW().projected_mass(torch.ones(1))),
+                "center_x": x,
+                "center_y": y,
+            }
+        )
     step = float(scene.source.stamp_scale)
     stamp = source_brightness(scene.to("cpu", torch.float64).source, hst.grid)[0].numpy() / hst.grid.spacing**2
     model = ImageModel(
@@ -45,7 +55,10 @@ def test_a_whole_image_matches_lenstronomy(device, scene, hst):
         LightModel(["INTERPOL"]),
         kwargs_numerics={"supersampling_factor": 2},
     )
-    reference = torch.tensor(model.image(lenses, [{"image": stamp, "scale": step, "center_x": 0.06, "center_y": -0.02}]), device=device)
+    reference = torch.tensor(
+        model.image(lenses, [{"image": stamp, "scale": step, "center_x": 0.06, "center_y": -0.02}]),
+        device=device,
+    )
     assert Renderer(hst, device).signal_to_noise(scene) > 200
     assert misfit(Renderer(hst, device, exact=True).image(scene)[0], reference, hst) < 1e-3
     assert misfit(Renderer(hst, device).image(scene)[0], reference, hst) < 0.1
@@ -72,20 +85,42 @@ def test_the_fast_path_matches_the_direct_sum(device, keys):
     assert misfit(generator.renderer.image(scene), exact, generator.instrument) < 0.1
 
 
-@given(count=st.sampled_from([1, 8, 9, 60, 1500]), supersampling=st.integers(1, 3), profile=st.sampled_from([NFW(), TruncatedNFW(), PseudoJaffe()]), seed=st.integers(0, 99))
+@given(
+    count=st.sampled_from([1, 8, 9, 60, 1500]),
+    supersampling=st.integers(1, 3),
+    profile=st.sampled_from([NFW(), TruncatedNFW(), PseudoJaffe()]),
+    seed=st.integers(0, 99),
+)
 def test_no_halo_is_dropped(device, scene, count, supersampling, profile, seed):
     random, grid = np.random.default_rng(seed), Grid(10, 13, 0.05, supersampling)
     # All on one side, so that each one's pull adds up.
-    subhaloes = Subhaloes.of(np.full(count, 1e8), random.uniform(0.5, 2, count), random.uniform(-1, 1, count), profile=profile)
+    subhaloes = Subhaloes.of(
+        np.full(count, 1e8), random.uniform(0.5, 2, count), random.uniform(-1, 1, count), profile=profile
+    )
     haloes = AngularHaloes.of(subhaloes, scene.geometry).to(device, torch.float32)
     x, y = grid.axes(haloes.x)
     exact = torch.stack(direct_deflection(haloes, x[None], y[:, None]), 1)
     assert (fast_deflection(haloes, grid, 2.0) - exact).abs().max() < 0.01 * exact.abs().max()
 
 
-@given(q=st.floats(0.2, 1), slope=st.floats(1.5, 2.5), angle=st.floats(0, 3.2), x=st.floats(-4, 4), elliptical=st.booleans())
+@given(
+    q=st.floats(0.2, 1),
+    slope=st.floats(1.5, 2.5),
+    angle=st.floats(0, 3.2),
+    x=st.floats(-4, 4),
+    elliptical=st.booleans(),
+)
 def test_the_interpolated_smooth_lens_matches_the_exact_one(device, scene, q, slope, angle, x, elliptical):
-    lens = Lens.of(1.3, slope=slope, axis_ratio=q, position_angle=angle, x=x, shear_1=0.05, multipole_amplitude=[0.03] * 3, elliptical_multipoles=elliptical)
+    lens = Lens.of(
+        1.3,
+        slope=slope,
+        axis_ratio=q,
+        position_angle=angle,
+        x=x,
+        shear_1=0.05,
+        multipole_amplitude=[0.03] * 3,
+        elliptical_multipoles=elliptical,
+    )
     grid, scene = Grid(30, 50, 0.1, 2), replace(scene, lens=lens)
     fast = trace_smooth(lens.to(device, torch.float32), grid, Plan.of(scene))
     exact = trace_smooth(lens.to(device), grid, Plan.of(scene, exact=True))
@@ -96,17 +131,32 @@ def test_the_interpolated_smooth_lens_matches_the_exact_one(device, scene, q, sl
 def test_zero_masses_change_nothing(device, scene, hst):
     renderer = Renderer(hst, device)
     for count in (2, 20):
-        assert torch.equal(renderer.image(scene.with_subhaloes(Subhaloes.of(np.zeros(count), 1, 0))), renderer.image(scene))
+        assert torch.equal(
+            renderer.image(scene.with_subhaloes(Subhaloes.of(np.zeros(count), 1, 0))), renderer.image(scene)
+        )
 
 
 def test_the_exact_path_is_differentiable(device, scene, hst):
     renderer = Renderer(replace(hst, size=12, pixel_scale=0.25), device, exact=True)
 
     def image(p):
-        lens = Lens.of(p[0], slope=p[1], axis_ratio=p[2], position_angle=p[3], x=p[4], shear_1=p[5], multipole_amplitude=p[6:9], elliptical_multipoles=True)
+        lens = Lens.of(
+            p[0],
+            slope=p[1],
+            axis_ratio=p[2],
+            position_angle=p[3],
+            x=p[4],
+            shear_1=p[5],
+            multipole_amplitude=p[6:9],
+            elliptical_multipoles=True,
+        )
         return renderer.image(replace(scene, lens=lens, subhaloes=Subhaloes.of(1e10 * p[9], p[10], p[11], p[12])))
 
-    point = torch.tensor([1.1, 2.0, 0.8, 0.5, 0.02, 0.03, 0.01, 0.02, 0.0, 1.0, 0.7, -0.3, 5.0], dtype=torch.float64, requires_grad=True)
+    point = torch.tensor(
+        [1.1, 2.0, 0.8, 0.5, 0.02, 0.03, 0.01, 0.02, 0.0, 1.0, 0.7, -0.3, 5.0],
+        dtype=torch.float64,
+        requires_grad=True,
+    )
     pattern = torch.rand(1, 12, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).to(device)
     assert torch.autograd.gradcheck(lambda p: (image(p) * pattern).sum(), point, eps=1e-7, atol=1e-6)
 
@@ -120,14 +170,18 @@ def test_rendering_never_reads_from_the_device(hst):
 
 def test_unlensed_flux_is_kept_and_a_small_source_does_not_alias(device, scene, hst, library):
     shifts = np.linspace(0, 0.025, 6)
-    source = Source.of(library, 5, half_light_radius=0.01, flux=3.0, x=1 + shifts, angle=40 * shifts, parity=[1, -1] * 3)
+    source = Source.of(
+        library, 5, half_light_radius=0.01, flux=3.0, x=1 + shifts, angle=40 * shifts, parity=[1, -1] * 3
+    )
     image = Renderer(hst, device).image(replace(scene, lens=Lens.of(1e-6), source=source))
     np.testing.assert_allclose(image.sum((1, 2)).cpu(), 3.0, rtol=0.03)
 
 
 def test_a_source_turns_anticlockwise_and_mirrors(device, scene, hst, library):
     source = Source.of(library, 5, half_light_radius=0.5, angle=[0, np.pi / 2, 0], parity=[1, 1, -1])
-    plain, turned, mirrored = Renderer(hst, device).image(replace(scene, lens=Lens.of(1e-8), source=source)).cpu().numpy()
+    plain, turned, mirrored = (
+        Renderer(hst, device).image(replace(scene, lens=Lens.of(1e-8), source=source)).cpu().numpy()
+    )
     np.testing.assert_allclose(turned, np.rot90(plain, -1), atol=1e-4 * plain.max())
     np.testing.assert_allclose(mirrored, plain[:, ::-1], atol=1e-4 * plain.max())
 
@@ -137,10 +191,19 @@ def test_lens_light_matches_lenstronomy(device):
     grid = Grid(40, 40, 0.05, 1)
     x, y = (axis.numpy() for axis in torch.meshgrid(*grid.axes(lens.x), indexing="xy"))
     e1, e2 = phi_q2_ellipticity(0.5, 0.7)
-    model, keys = LightModel(["SERSIC_ELLIPSE"]), [{"amp": 1, "R_sersic": 0.6, "n_sersic": 4, "e1": e1, "e2": e2, "center_x": 0.1}]
-    expected = model.surface_brightness(x.ravel(), y.ravel(), keys).reshape(40, 40) * 100 / model.total_flux(keys)[0] * 0.05**2
+    model, keys = (
+        LightModel(["SERSIC_ELLIPSE"]),
+        [{"amp": 1, "R_sersic": 0.6, "n_sersic": 4, "e1": e1, "e2": e2, "center_x": 0.1}],
+    )
+    expected = (
+        model.surface_brightness(x.ravel(), y.ravel(), keys).reshape(40, 40) * 100 / model.total_flux(keys)[0] * 0.05**2
+    )
     away = np.hypot(x - 0.1, y) > 0.2
-    np.testing.assert_allclose(galaxy_light(light.to(device), lens.to(device), grid)[0].cpu().numpy()[away], expected[away], rtol=0.01)
+    np.testing.assert_allclose(
+        galaxy_light(light.to(device), lens.to(device), grid)[0].cpu().numpy()[away],
+        expected[away],
+        rtol=0.01,
+    )
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -167,7 +230,12 @@ def test_noise_in_its_units(device, scene, hst):
     assert 0.005 < hst.background_variance**0.5 < 0.008
     stamp = scene.source.stamp.clone()
     stamp[0, 48, 48] = -0.01
-    assert Renderer(camera, device).observe(replace(scene, source=replace(scene.source, stamp=stamp))).image.isfinite().all()
+    assert (
+        Renderer(camera, device)
+        .observe(replace(scene, source=replace(scene.source, stamp=stamp)))
+        .image.isfinite()
+        .all()
+    )
 
 
 def test_correlated_noise(device, scene, hst):
@@ -220,7 +288,10 @@ def test_convolution_matches_scipy(device, height, width, half):
     np.testing.assert_allclose(ours.cpu(), signal.convolve(image, kernel, "same"), atol=1e-9)
 
 
-@pytest.mark.parametrize(("kernel", "cause"), [(np.ones((4, 4)), "even"), (np.full((3, 3), np.nan), "NaN"), (np.zeros((3, 3)), "positive")])
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [(np.ones((4, 4)), "even"), (np.full((3, 3), np.nan), "NaN"), (np.zeros((3, 3)), "positive")],
+)
 def test_bad_psfs_are_refused(kernel, cause):
     with pytest.raises(InputError, match=cause):
         checked_psf(kernel, "test")

@@ -43,7 +43,9 @@ class OracleSample(LensSample):
         haloes, lens = scene.subhaloes, scene.lens[:, None]
         radius = ((haloes.x - lens.x).hypot(haloes.y - lens.y) / lens.einstein_radius).numpy()
         margin = np.log10(haloes.mass.numpy() + 1) - true_threshold(radius)
-        found = (random.random(margin.shape) < expit(margin / detector.width)).any(1) | (random.random(len(scene)) < detector.false_rate)
+        found = (random.random(margin.shape) < expit(margin / detector.width)).any(1) | (
+            random.random(len(scene)) < detector.false_rate
+        )
         return Detections(found * 1.0, found, np.full(len(scene), "ok"), found * 0.0, found * 0.0)
 
 
@@ -62,8 +64,15 @@ def true_map(sample, lens, offset=0.0):
 
 def measure_excess(sample, maps, oracle, **keys):
     designs = [Design(experiment, sample, maps, i) for i, experiment in enumerate(ExcessSettings(**keys).experiments())]
-    designs = [replace(d, experiment=replace(d.experiment, trials=5)) if d.experiment.kind == "smooth_control" else d for d in designs]
-    return Excess.of([(design, design.run(oracle, range(len(design.strata)))) for design in designs], Exposure.of(maps), "oracle")
+    designs = [
+        replace(d, experiment=replace(d.experiment, trials=5)) if d.experiment.kind == "smooth_control" else d
+        for d in designs
+    ]
+    return Excess.of(
+        [(design, design.run(oracle, range(len(design.strata)))) for design in designs],
+        Exposure.of(maps),
+        "oracle",
+    )
 
 
 def test_expected_counts_follow_eq_2():
@@ -110,7 +119,14 @@ def test_a_blind_lens_has_no_sensitivity_and_no_excess(sample):
 
 
 def test_a_sharp_detector_has_no_excess(sample):
-    excess = measure_excess(sample, [true_map(sample, lens) for lens in range(2)], Oracle(), trials=3000, half_mode_masses=[10], cutoffs=[10])
+    excess = measure_excess(
+        sample,
+        [true_map(sample, lens) for lens in range(2)],
+        Oracle(),
+        trials=3000,
+        half_mode_masses=[10],
+        cutoffs=[10],
+    )
     for row in excess.rows[:-1]:
         assert row.excess == pytest.approx(1, abs=2 * row.excess_error)
         assert row.excess_error < 0.15
@@ -119,14 +135,25 @@ def test_a_sharp_detector_has_no_excess(sample):
 
 def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
     """Noise scatter and false positives make an excess, which the controls account for."""
-    oracle, random, function = Oracle(width=0.12, false_rate=0.004), np.random.default_rng(0), MassFunction(0.05, None, 8)
+    oracle, random, function = (
+        Oracle(width=0.12, false_rate=0.004),
+        np.random.default_rng(0),
+        MassFunction(0.05, None, 8),
+    )
     maps = [true_map(sample, lens, offset=0.2) for lens in range(2)]
     lenses = [0, 1] * 4000
     rows = [draw_population(random, sample.hosts[lens], sample.haloes, function) for lens in lenses]
-    found = np.concatenate([sample.examine(oracle, sample.populated(lenses[i : i + 500], rows[i : i + 500]), random).detected for i in range(0, 8000, 500)])
+    found = np.concatenate(
+        [
+            sample.examine(oracle, sample.populated(lenses[i : i + 500], rows[i : i + 500]), random).detected
+            for i in range(0, 8000, 500)
+        ]
+    )
     excess = measure_excess(sample, maps, oracle, trials=6000, f_sub=0.05, half_mode_masses=[], cutoffs=[8])
     (row,), (single,) = excess.of_kind("cutoff"), excess.of_kind("single_halo_control")
-    assert row.detected == pytest.approx(2 * found.mean(), abs=2.5 * np.hypot(row.detected_error, 2 * found.std() / np.sqrt(8000)))
+    assert row.detected == pytest.approx(
+        2 * found.mean(), abs=2.5 * np.hypot(row.detected_error, 2 * found.std() / np.sqrt(8000))
+    )
     assert row.excess > 1 + 3 * row.excess_error
     assert row.collective_excess == pytest.approx(1, abs=2.5 * row.collective_excess_error)
     assert excess.cold.collective_excess == pytest.approx(excess.cold.excess / single.excess)
@@ -152,8 +179,24 @@ def test_the_pseudo_mass_fit_recovers_known_parameters(sample, tmp_path):
     exposure, truth = Exposure.of(true_map(sample, lens) for lens in range(2)), np.array([[5e-3, 9.5, 0.9]])
     functions = [MassFunction(0.01, None, cutoff) for cutoff in np.arange(6, 10.6, 0.5)]
     mu = exposure.expected(functions) + population_counts(truth, functions).T * exposure.host_mass
-    row = partial(ExcessRow, "cutoff", None, expected=0, excess=0, excess_error=0, collective_excess=0, collective_excess_error=0, false_positives=0, rate_factor=0, f_sub=0.01, trials=0)
-    rows = [row(f.log_m_cutoff, detected=count, detected_error=3e-4) for f, count in zip(functions, -np.expm1(-mu).sum(1), strict=True)]
+    row = partial(
+        ExcessRow,
+        "cutoff",
+        None,
+        expected=0,
+        excess=0,
+        excess_error=0,
+        collective_excess=0,
+        collective_excess_error=0,
+        false_positives=0,
+        rate_factor=0,
+        f_sub=0.01,
+        trials=0,
+    )
+    rows = [
+        row(f.log_m_cutoff, detected=count, detected_error=3e-4)
+        for f, count in zip(functions, -np.expm1(-mu).sum(1), strict=True)
+    ]
     fit = PseudoMassFunction.fit(rows, exposure, "oracle", [0])
     low, high = np.percentile(fit.samples, [16, 84], axis=0)
     assert fit.summary()["converged"]
@@ -175,10 +218,20 @@ def test_maps_survive_their_file(sample, tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "header", "cause"),
-    [(9.0, {"MASS2TE": None}, "MASS2TE"), (1e9, {}, "log10"), (0.0, {}, "log10"), (9.0, {"FORMATV": 99}, "format 99"), (9.0, {"FPRATE": "low"}, "FPRATE")],
+    [
+        (9.0, {"MASS2TE": None}, "MASS2TE"),
+        (1e9, {}, "log10"),
+        (0.0, {}, "log10"),
+        (9.0, {"FORMATV": 99}, "format 99"),
+        (9.0, {"FPRATE": "low"}, "FPRATE"),
+    ],
 )
 def test_faulty_maps_are_refused(tmp_path, value, header, cause):
-    fits.writeto(tmp_path / "maps.fits", np.full((3, 3), value), fits.Header({"PIXSCALE": 0.05, "THETA_E": 1, "MASS2TE": 1e12} | header))
+    fits.writeto(
+        tmp_path / "maps.fits",
+        np.full((3, 3), value),
+        fits.Header({"PIXSCALE": 0.05, "THETA_E": 1, "MASS2TE": 1e12} | header),
+    )
     with pytest.raises(InputError, match=cause):
         list(read_maps(tmp_path / "maps.fits"))
 
@@ -186,8 +239,13 @@ def test_faulty_maps_are_refused(tmp_path, value, header, cause):
 def test_a_catalogue_gives_the_same_sample_as_its_keys(device, tmp_path):
     keys = {"seed": 3, "multipoles": 0.01, "device": str(device)}
     path = str(mock(n=3, out=tmp_path, **keys))
-    stored, drawn = LensSample.stored(SampleSettings(lenses=2, device=str(device)), path), LensSample.drawn(SampleSettings(lenses=2, **keys))
+    stored, drawn = (
+        LensSample.stored(SampleSettings(lenses=2, device=str(device)), path),
+        LensSample.drawn(SampleSettings(lenses=2, **keys)),
+    )
     assert stored.names == drawn.names
-    np.testing.assert_allclose(stored.renderer.image(stored.scene).cpu(), drawn.renderer.image(drawn.scene).cpu(), atol=1e-5)
+    np.testing.assert_allclose(
+        stored.renderer.image(stored.scene).cpu(), drawn.renderer.image(drawn.scene).cpu(), atol=1e-5
+    )
     with pytest.raises(InputError, match="instrument cannot be set"):
         LensSample.stored(SampleSettings(instrument="euclid_vis"), path)

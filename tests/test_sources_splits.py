@@ -97,9 +97,7 @@ def test_alignments_compose_and_invert(first, second):
     assert first.then(first.inverse()) == Alignment(False, 0, 1.0, 1.0)
 
 
-def test_real_stamps_align_with_the_deep_field_and_are_known_when_renamed(
-    real_data, largest_builtin, tmp_path
-):
+def test_real_stamps_align_with_the_deep_field_and_are_known_when_renamed(real_data, largest_builtin, tmp_path):
     (tmp_path / "renamed.fits").symlink_to(real_data / "sources" / "hudf.fits")
     galaxies = list(filter(None, map(make_galaxy, read_cutouts(tmp_path / "renamed.fits"))))
     rows = read_list(SPLIT_LIST)

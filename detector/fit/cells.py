@@ -23,7 +23,12 @@ class Pyramid:
         denoised, significance = pixels.denoised()
         distance = ((pixels.x - x[:, None, None]) ** 2 + (pixels.y[:, None] - y[:, None, None]) ** 2).sqrt()
         priority = significance + 2.5 / (1 + (4 * distance / radius[:, None, None] - 4) ** 2)
-        planes = priority, pixels.weight, pixels.weight * pixels.image, denoised * (significance - 2).clamp(0, 1)
+        planes = (
+            priority,
+            pixels.weight,
+            pixels.weight * pixels.image,
+            denoised * (significance - 2).clamp(0, 1),
+        )
         self.pixels, self._means = pixels, {1: torch.stack(planes)}
         for side in (2, 4):
             rows = self._means[side // 2][..., ::2, :] + self._means[side // 2][..., 1::2, :]

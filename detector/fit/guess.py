@@ -14,7 +14,11 @@ def thumbnail(pixels: Pixels) -> Tensor:
     """[B, 1, 48, 48]: the image on a fixed angular grid, scaled to its brightest significant feature."""
     target = (torch.arange(_SIZE, device=pixels.x.device) - (_SIZE - 1) / 2) * _SPACING
     across, up = (
-        ((axis * pixels.pixel_scale[:, None, None] - target[:, None]) / (0.55 * _SPACING)).square().clamp(max=40).mul(-0.5).exp()
+        ((axis * pixels.pixel_scale[:, None, None] - target[:, None]) / (0.55 * _SPACING))
+        .square()
+        .clamp(max=40)
+        .mul(-0.5)
+        .exp()
         for axis in (pixels.x, pixels.y)
     )
     flux, total = (up @ plane @ across.mT for plane in (pixels.weight * pixels.image, pixels.weight))
@@ -29,10 +33,24 @@ class Guesser(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for inputs, outputs, kernel, stride in ((1, 24, 6, 2), (24, 48, 4, 2), (48, 48, 3, 1), (48, 64, 3, 2)):
-            layers += [nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+        for inputs, outputs, kernel, stride in (
+            (1, 24, 6, 2),
+            (24, 48, 4, 2),
+            (48, 48, 3, 1),
+            (48, 64, 3, 2),
+        ):
+            layers += [
+                nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(),
+            ]
         for inputs, outputs in ((64 * 6 * 6, 256), (256, 256)):
-            layers += [nn.Flatten(), nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.SiLU()]
+            layers += [
+                nn.Flatten(),
+                nn.Linear(inputs, outputs, bias=False),
+                nn.BatchNorm1d(outputs),
+                nn.SiLU(),
+            ]
         self.layers = nn.Sequential(*layers, nn.Linear(256, 8))
 
     def forward(self, thumbnails: Tensor) -> Tensor:

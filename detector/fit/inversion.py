@@ -55,7 +55,9 @@ class Prior:
     def transposed(self, rows: Tensor) -> Tensor:
         """Dᵀ r: [B, V, E] to [B, V, nodes]."""
         shares = (rows[:, :, None] * self.coefficient[:, None]).flatten(2)
-        return rows.new_zeros(*rows.shape[:2], self.nodes).scatter_add_(2, self.index.flatten().expand_as(shares), shares)
+        return rows.new_zeros(*rows.shape[:2], self.nodes).scatter_add_(
+            2, self.index.flatten().expand_as(shares), shares
+        )
 
     def add_to(self, matrix: Tensor) -> Tensor:
         """Add DᵀD to `matrix` [B, nodes, nodes], in place."""

@@ -66,7 +66,10 @@ def derivatives(parameters: Tensor, width: Tensor, x: Tensor, y: Tensor) -> Tens
     if count > 8:
         # The deflection is linear in the multipoles, so unit amplitudes about a round lens give their columns.
         round_lens = parameters[:, None].repeat(1, count - 7, 1)
-        round_lens[..., 2:4], round_lens[..., 8:] = 0, functional.pad(torch.diag_embed(width[:, 8:]), [0, 0, 1, 0])
+        round_lens[..., 2:4], round_lens[..., 8:] = (
+            0,
+            functional.pad(torch.diag_embed(width[:, 8:]), [0, 0, 1, 0]),
+        )
         rays = (axis.repeat_interleave(count - 7, 0)[:, None] for axis in (x, y))
         moved = trace(round_lens.flatten(0, 1), *rays)[:, :, 0].unflatten(0, (-1, count - 7))
         columns.append(moved[:, 1:] - moved[:, :1])

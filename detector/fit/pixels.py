@@ -14,6 +14,8 @@ from simlens.psf import convolve
 SIDES = (4, 2, 1)
 """Of the blocks of pixels that the fit works with."""
 _SMALLEST = 64
+_LARGEST = 256
+"""Pixels on a side. A larger cutout is cropped about its middle."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Pixels:
     @classmethod
     def of(cls, observation: Observation) -> Self:
         """Where the noise is correlated or misstated, the weights follow its measured size on an arc's scale."""
+        observation = observation.cropped(_LARGEST)
         height, width = observation.image.shape[1:]
         noise = observation.noise.masked_fill(observation.mask, torch.nan)
         scatter, correlation = _measure_noise(observation.image / noise)
@@ -52,7 +55,9 @@ class Pixels:
     def denoised(self) -> tuple[Tensor, Tensor]:
         """The image with each place smoothed just enough to be seen, and the S/N of that."""
         widths = self.x.new_tensor([0.8, 1.5, 3.0])[:, None, None]
-        across, up = (((axis - axis[:, None]) / widths).square().clamp(max=40).mul(-0.5).exp() for axis in (self.x, self.y))
+        across, up = (
+            ((axis - axis[:, None]) / widths).square().clamp(max=40).mul(-0.5).exp() for axis in (self.x, self.y)
+        )
         flux, total = (up @ plane[:, None] @ across for plane in (self.weight * self.image, self.weight))
         total = total + 1e-3
         # A Gaussian kernel's squares add up to half its sum.

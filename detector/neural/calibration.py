@@ -42,7 +42,10 @@ class Calibration:
         if threshold < self.top_scores[-1]:
             raise InputError(f"Over {HIGHEST_RATE:.0%} of smooth lenses pass a threshold of {threshold:.3g}: raise it.")
         if threshold < start:
-            return float(np.interp(-threshold, np.negative(self.top_scores), np.arange(len(self.top_scores)))) / self.lenses
+            return (
+                float(np.interp(-threshold, np.negative(self.top_scores), np.arange(len(self.top_scores))))
+                / self.lenses
+            )
         return count / self.lenses * math.exp((start - threshold) / scale)
 
     @property

@@ -55,7 +55,9 @@ class NeuralDetector:
         self.threshold = (
             calibration.threshold(config.false_positive_rate) if config.sigma is None else nominal_logit(config.sigma)
         )
-        self.false_positive_rate = config.false_positive_rate if config.sigma is None else calibration.rate(self.threshold)
+        self.false_positive_rate = (
+            config.false_positive_rate if config.sigma is None else calibration.rate(self.threshold)
+        )
 
     @classmethod
     def of(cls, config: ThresholdSettings, device: str | None, ideal: bool) -> "NeuralDetector":
@@ -83,7 +85,9 @@ class NeuralDetector:
         return Detections(score, detected, status, x, y)
 
     @torch.no_grad()
-    def predict(self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def predict(
+        self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         """The matched filter's linear response, as `detector.detections.Predictor` describes."""
         pixels = Pixels.of(smooth.to(self.device, torch.float32))
         fit = fit_smooth(pixels, self.model.guesser.start(pixels), self.model.fit)
@@ -92,8 +96,14 @@ class NeuralDetector:
         axes, estimates = (np.log(_PREDICTED_SCALES), axis, axis), []
         for log_reach, lens, pixel in zip(reach, fit.parameters.tolist(), pixels.pixel_scale.tolist(), strict=True):
             radius = np.exp(lens[0]) * pixel
-            points = np.log(scale / radius)[:, None], (y - lens[5] * pixel) / radius, (x - lens[4] * pixel) / radius
-            inside = np.broadcast_arrays(*(point.clip(ticks[0], ticks[-1]) for point, ticks in zip(points, axes, strict=True)))
+            points = (
+                np.log(scale / radius)[:, None],
+                (y - lens[5] * pixel) / radius,
+                (x - lens[4] * pixel) / radius,
+            )
+            inside = np.broadcast_arrays(
+                *(point.clip(ticks[0], ticks[-1]) for point, ticks in zip(points, axes, strict=True))
+            )
             at_points = interpn(axes, log_reach, np.stack(inside, -1), bounds_error=False)
             estimates.append(np.exp(at_points) * mass[:, None] / radius**2)
         usable = [estimate for estimate in estimates if np.isfinite(estimate).all()]

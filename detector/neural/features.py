@@ -34,6 +34,7 @@ class Features(Batch):
     """[B, 2] x and y of the most significant template, in pixels from the middle of the image."""
     signal_to_noise: Tensor
     """[B] total, of the model."""
+    noise_correlation: Tensor
     misfit: Tensor
     """[B] (χ² − cells) / sqrt(2 cells)."""
     source_radius: Tensor
@@ -77,7 +78,10 @@ def _extract(observation: Observation, guesser: Guesser, config: FitSettings) ->
     rank = (fit.model / cells.side).argsort(1, descending=True)
     flux, variance = (
         (values * (cells.root_weight > 0)).gather(1, rank).cumsum(1)
-        for values in (fit.model * cells.side**2 / (cells.root_weight + 1e-9), (cells.side**2 / (cells.root_weight + 1e-9)) ** 2)
+        for values in (
+            fit.model * cells.side**2 / (cells.root_weight + 1e-9),
+            (cells.side**2 / (cells.root_weight + 1e-9)) ** 2,
+        )
     )
     signal_to_noise = (flux / (variance + 1e-9).sqrt()).amax(1)
     misfit = ((fit.residual**2).sum(1) - count) / (2 * count) ** 0.5
@@ -114,6 +118,7 @@ def _extract(observation: Observation, guesser: Guesser, config: FitSettings) ->
         parameters=fit.parameters,
         peak=fit.parameters[:, 4:6] + offset * radius[:, None],
         signal_to_noise=signal_to_noise,
+        noise_correlation=pixels.correlation,
         misfit=misfit,
         source_radius=fit.source_radius / radius,
         unexplained=(residual**2 - 1).sum(1) / (cells.data**2).sum(1),

@@ -2,13 +2,14 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import lightning
 import numpy as np
 import torch
+import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from torch import Tensor, nn
@@ -55,7 +56,7 @@ def learn(
     folder = run.path / task.name
     loggers: list[Logger] = [CSVLogger(folder, name="metrics")]
     if logger == "wandb":
-        loggers.append(WandbLogger(project="simlens", name=run.name, id=run.name, save_dir=run.path, prefix=task.name))
+        loggers.append(_wandb_logger(run, task.name))
     module = _Module(task, config, *examples, seed)
     trainer = lightning.Trainer(
         accelerator=device.type,
@@ -63,7 +64,10 @@ def learn(
         precision=config.precision,
         max_epochs=config.max_epochs,
         logger=loggers,
-        callbacks=[ModelCheckpoint(folder, "last", enable_version_counter=False), TQDMProgressBar(refresh_rate=20)],
+        callbacks=[
+            ModelCheckpoint(folder, "last", enable_version_counter=False),
+            TQDMProgressBar(refresh_rate=20),
+        ],
         gradient_clip_val=2.0,
         num_sanity_val_steps=0,
         log_every_n_steps=min(50, len(module.train_dataloader())),
@@ -77,6 +81,17 @@ def learn(
         loss = trainer.validate(module, verbose=False)[0]["validation_loss"]
     task.network.to(device).eval()
     return float(loss)
+
+
+def _wandb_logger(run: Run, prefix: str) -> WandbLogger:
+    """Named after the run, so that repeating a command continues its curves. Offline when there is no key."""
+    import wandb
+
+    offline = wandb.setup().settings.mode == "offline" or not wandb.login(prompt=False, verify=False)
+    config = yaml.safe_load((run.path / "config.yaml").read_bytes())["config"]
+    return WandbLogger(
+        run.name, run.path, id=run.name, offline=offline, project="simlens", prefix=prefix, config=config
+    )
 
 
 @dataclass(frozen=True)
@@ -126,5 +141,5 @@ class _Module(lightning.LightningModule):
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
 
 
-def _length(examples: Arrays | Examples) -> int:
+def _length(examples: Mapping[str, Sized]) -> int:
     return len(next(iter(examples.values())))

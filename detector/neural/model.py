@@ -39,6 +39,7 @@ class Validity:
     psf_area: tuple[float, float]
     """1 / Σ psf², in pixels."""
     einstein_radius: tuple[float, float]
+    noise_correlation: tuple[float, float]
     signal_to_noise: tuple[float, float]
 
     def status(self, observation: Observation, features: Features) -> np.ndarray:
@@ -54,6 +55,7 @@ class Validity:
             "pixel_scale_not_validated": outside(observation.pixel_scale, self.pixel_scale),
             "psf_not_validated": outside(1 / observation.psf.square().sum((1, 2)), self.psf_area),
             "fit_failed": features.failed,
+            "noise_too_correlated": outside(features.noise_correlation, self.noise_correlation),
             "signal_to_noise_too_low": features.signal_to_noise < self.signal_to_noise[0],
             "signal_to_noise_too_high": features.signal_to_noise > self.signal_to_noise[1],
             "einstein_radius_not_validated": outside(radius * observation.pixel_scale, self.einstein_radius),
@@ -147,4 +149,7 @@ def round_to_stored(module: nn.Module) -> None:
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
     """Weight matrices in half precision, which halves the file."""
-    return {key: (value.half() if value.ndim > 1 else value).cpu().contiguous() for key, value in module.state_dict().items()}
+    return {
+        key: (value.half() if value.ndim > 1 else value).cpu().contiguous()
+        for key, value in module.state_dict().items()
+    }

@@ -12,7 +12,11 @@ class ResNet50(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        layers: list[nn.Module] = [nn.Conv2d(MAPS, 2 * width, 4, 2, 1, bias=False), nn.BatchNorm2d(2 * width), nn.ReLU()]
+        layers: list[nn.Module] = [
+            nn.Conv2d(MAPS, 2 * width, 4, 2, 1, bias=False),
+            nn.BatchNorm2d(2 * width),
+            nn.ReLU(),
+        ]
         channels = 2 * width
         for stage, blocks in enumerate((3, 4, 6, 3)):
             planes, stride = width * 2**stage, 2 if stage else 1
@@ -25,7 +29,9 @@ class ResNet50(nn.Module):
                 nn.init.zeros_(layer.bn3.weight)  # Every block starts as the identity, which speeds early training.
         self.trunk = nn.Sequential(*layers)
         self.summary = nn.Linear(2 * channels, 16)
-        self.head = nn.Sequential(nn.Linear(16 + STATISTICS, 96), nn.SiLU(), nn.Linear(96, 96), nn.SiLU(), nn.Linear(96, 1))
+        self.head = nn.Sequential(
+            nn.Linear(16 + STATISTICS, 96), nn.SiLU(), nn.Linear(96, 96), nn.SiLU(), nn.Linear(96, 1)
+        )
 
     def forward(self, maps: Tensor, statistics: Tensor) -> Tensor:
         found = self.trunk(maps.contiguous(memory_format=torch.channels_last))

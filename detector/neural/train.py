@@ -62,7 +62,9 @@ class TrainSettings(SkySettings, RunSettings):
     """Keys of `simlens train`."""
 
     population: Population = field(default_factory=lambda: Population(model="wide"))
-    training: TrainingHaloes = field(default_factory=lambda: TrainingHaloes(share=0.6, v_max=(35, 158), r_max=(1.5, 24)))
+    training: TrainingHaloes = field(
+        default_factory=lambda: TrainingHaloes(share=0.6, v_max=(35, 158), r_max=(1.5, 24))
+    )
     systematics: Systematics = field(
         default_factory=lambda: Systematics(noise_correlation=0.4, psf_variation=0.15, psf_error=0.1)
     )
@@ -99,7 +101,9 @@ class _Training:
         if config.start_from is not None:
             start = Model.load(config.start_from, self.device)
             if start.config["detector"]["width"] != config.detector.width:
-                raise InputError(f"start_from={config.start_from} needs detector.width={start.config['detector']['width']}.")
+                raise InputError(
+                    f"start_from={config.start_from} needs detector.width={start.config['detector']['width']}."
+                )
             self.guesser, self.network = start.guesser, start.network
 
     def complete(self, run: Run) -> None:
@@ -116,7 +120,9 @@ class _Training:
         thresholds = {}
         sizes: dict[Conditions, int] = {"ideal": counts.calibration, "real": counts.real_calibration}
         for conditions, count in sizes.items():
-            smooth = run.gather(f"calibration-{conditions}", count, _SHARD, partial(self._smooth_scores, model, conditions))
+            smooth = run.gather(
+                f"calibration-{conditions}", count, _SHARD, partial(self._smooth_scores, model, conditions)
+            )
             model.calibration[conditions] = Calibration.of(smooth["score"])
             thresholds[conditions] = {
                 "lenses": count,
@@ -131,7 +137,12 @@ class _Training:
 
     def _learn(self, run: Run, task: Task, use: str, count: int, trainer: TrainerSettings) -> float:
         training = run.gather(f"{use}-train", count, _SHARD, partial(self._examples, use, "train"))
-        validation = run.gather(f"{use}-validation", self.config.images.validation, _SHARD, partial(self._examples, use, "validation"))
+        validation = run.gather(
+            f"{use}-validation",
+            self.config.images.validation,
+            _SHARD,
+            partial(self._examples, use, "validation"),
+        )
         loss = learn(task, (training, validation), trainer, run, self.device, self.config.seed, self.config.logger)
         round_to_stored(task.network)
         return loss
@@ -146,16 +157,27 @@ class _Training:
         return guess_training.examples(self._generator(split, real, items, instrument=coarse, size=None), indices)
 
     def _smooth_scores(self, model: Model, conditions: Conditions, items: range) -> Arrays:
-        mocks = self._generator("validation", conditions == "real", items, subhaloes="none")(_shifted(items, conditions))
+        mocks = self._generator("validation", conditions == "real", items, subhaloes="none")(
+            _shifted(items, conditions)
+        )
         return {"score": model.score(mocks.observation)[0], "galaxy": mocks.scene.source.galaxy.numpy()}
 
     def _generator(self, split: Split, real: bool, items: range, **changes: Any) -> MockGenerator:
         systematics = Systematics()
         if real:
             level = np.random.default_rng([self.config.seed, items.start]).random()
-            systematics = replace(self.config.systematics, noise_correlation=level * self.config.systematics.noise_correlation)
-        own = {"split": split, "subhaloes": "training", "training": self.config.training, "systematics": systematics}
-        return MockGenerator(device=self.device, library=self.library, **fields_of(self.config, SkySettings) | own | changes)
+            systematics = replace(
+                self.config.systematics, noise_correlation=level * self.config.systematics.noise_correlation
+            )
+        own: dict[str, Any] = {
+            "split": split,
+            "subhaloes": "training",
+            "training": self.config.training,
+            "systematics": systematics,
+        }
+        return MockGenerator(
+            device=self.device, library=self.library, **fields_of(self.config, SkySettings) | own | changes
+        )
 
     def _validity(self) -> Validity:
         """The training ranges, widened by the errors with which the fit measures them."""
@@ -166,6 +188,7 @@ class _Training:
             pixel_scale=(0.97 * camera.pixel_scale, 1.03 * camera.pixel_scale),
             psf_area=(0.6 * area, 1.7 * area),
             einstein_radius=(0.8 * population.einstein_radius[0], 1.2 * population.einstein_radius[1]),
+            noise_correlation=(0.0, self.config.systematics.noise_correlation + 0.1),
             signal_to_noise=(0.5 * population.signal_to_noise[0], 1.2 * population.signal_to_noise[1]),
         )
 
@@ -182,8 +205,18 @@ def _plot_calibration(model: Model) -> "Figure":
     rates = np.geomspace(1e-5, 0.005, 50)
     for (conditions, calibration), colour in zip(model.calibration.items(), ("C0", "C1"), strict=True):
         shares = np.arange(1, len(calibration.top_scores) + 1) / calibration.lenses
-        axes.step(calibration.top_scores, shares, color=colour, label=f"{conditions}: {calibration.lenses:,} smooth lenses")
+        axes.step(
+            calibration.top_scores,
+            shares,
+            color=colour,
+            label=f"{conditions}: {calibration.lenses:,} smooth lenses",
+        )
         axes.plot([calibration.threshold(rate) for rate in rates], rates, "--", color=colour)
-    axes.set(yscale="log", xlabel="Threshold (logit)", ylabel="False-positive rate", title="Measured, and the fitted tail")
+    axes.set(
+        yscale="log",
+        xlabel="Threshold (logit)",
+        ylabel="False-positive rate",
+        title="Measured, and the fitted tail",
+    )
     axes.legend()
     return figure

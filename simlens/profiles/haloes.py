@@ -13,10 +13,12 @@ _MASS_AT_R_MAX = math.log1p(R_MAX_PER_SCALE) - R_MAX_PER_SCALE / (1 + R_MAX_PER_
 
 
 class HaloProfile(Protocol):
-    """A halo's shape, hashable. The halo's `mass` and `radius` mean what `mass_definition` says."""
+    """A halo's shape. The halo's `mass` and `radius` mean what `mass_definition` says."""
 
     mass_definition: ClassVar[str]
     radius_per_scale: ClassVar[float]
+
+    def __hash__(self) -> int: ...
 
     def projected_mass(self, x: Tensor) -> Tensor:
         """Mass within a cylinder of `x` > 0 scale radii, in units of the halo's `mass`."""

@@ -21,12 +21,9 @@ def harmonics(amplitude: Tensor, phase: Tensor, slope: Tensor, axis_ratio: Tenso
     polar = torch.arange(samples, dtype=slope.dtype, device=slope.device) * (2 * math.pi / samples)
     slope, axis_ratio = slope[..., None], axis_ratio[..., None]
     eccentric = torch.atan2(polar.sin(), axis_ratio * polar.cos())
-    profile = (3 - slope) / 2 * (axis_ratio * polar.cos() ** 2 + polar.sin() ** 2 / axis_ratio) ** (
-        (1 - slope) / 2
-    )
+    profile = (3 - slope) / 2 * (axis_ratio * polar.cos() ** 2 + polar.sin() ** 2 / axis_ratio) ** ((1 - slope) / 2)
     modulation = sum(
-        amplitude[..., i, None] * torch.cos(order * (eccentric - phase[..., i, None]))
-        for i, order in enumerate(ORDERS)
+        amplitude[..., i, None] * torch.cos(order * (eccentric - phase[..., i, None])) for i, order in enumerate(ORDERS)
     )
     spectrum = torch.fft.rfft(profile * modulation, norm="forward")
     return torch.cat([spectrum[..., :1], 2 * spectrum[..., 1 : highest + 1]], -1)

@@ -16,7 +16,13 @@ def series_length(axis_ratio: float, tolerance: float) -> int:
 
 
 def deflection(
-    x: Tensor, y: Tensor, einstein_radius: Tensor, slope: Tensor, axis_ratio: Tensor, angle: Tensor, terms: int
+    x: Tensor,
+    y: Tensor,
+    einstein_radius: Tensor,
+    slope: Tensor,
+    axis_ratio: Tensor,
+    angle: Tensor,
+    terms: int,
 ) -> tuple[Tensor, Tensor]:
     """Deflection at offsets (x, y) from the centre, for a major axis at `angle` anticlockwise from +x.
 

@@ -26,9 +26,7 @@ def builtin_library() -> SourceLibrary:
     return _library(galaxies, assign_splits(galaxies))
 
 
-def build_library(
-    inputs: Sequence[str | Path], include_builtin: bool = True, kind: "Kind" = "auto"
-) -> SourceLibrary:
+def build_library(inputs: Sequence[str | Path], include_builtin: bool = True, kind: "Kind" = "auto") -> SourceLibrary:
     """A library from FITS files of stamps, from mosaics, and from folders of either.
 
     With `kind="auto"`, an image longer than 512 pixels on either side is a mosaic, and any other a stamp.
@@ -66,12 +64,8 @@ def _read_galaxies(inputs: Sequence[str | Path], kind: "Kind") -> list[Galaxy]:
     by_stem: dict[str, Path] = {}
     for file in chain(*files.values()):
         if not by_stem.setdefault(file_stem(file), file).samefile(file):
-            raise InputError(
-                f"{by_stem[file_stem(file)]} and {file} would give galaxies the same names. Rename one."
-            )
-    found = {
-        stem: list(filter(None, map(make_galaxy, read_cutouts(file, kind)))) for stem, file in by_stem.items()
-    }
+            raise InputError(f"{by_stem[file_stem(file)]} and {file} would give galaxies the same names. Rename one.")
+    found = {stem: list(filter(None, map(make_galaxy, read_cutouts(file, kind)))) for stem, file in by_stem.items()}
     for path, members in files.items():
         if not any(found[file_stem(file)] for file in members):
             raise InputError(
@@ -84,9 +78,7 @@ def _read_galaxies(inputs: Sequence[str | Path], kind: "Kind") -> list[Galaxy]:
 def _library(galaxies: Sequence[Galaxy], splits: Sequence[Split]) -> SourceLibrary:
     return SourceLibrary(
         stamps=torch.from_numpy(np.stack([galaxy.stamp for galaxy in galaxies])),
-        half_light_radius=torch.tensor(
-            [galaxy.half_light_radius for galaxy in galaxies], dtype=torch.float32
-        ),
+        half_light_radius=torch.tensor([galaxy.half_light_radius for galaxy in galaxies], dtype=torch.float32),
         names=tuple(galaxy.name for galaxy in galaxies),
         splits=tuple(splits),
     )

@@ -50,9 +50,7 @@ def deep_field_cutouts() -> Iterator[Cutout]:
         border = ndimage.binary_dilation(footprint) & ~footprint
         if smooth[box][border].max() > BLEND_CONTRAST * own.max():
             continue
-        yield Cutout(
-            f"xdf/{row:04d}-{column:04d}", flux[box], footprint, noise, POINT_LIKE_RADIUS, (row, column)
-        )
+        yield Cutout(f"xdf/{row:04d}-{column:04d}", flux[box], footprint, noise, POINT_LIKE_RADIUS, (row, column))
 
 
 def _segments(smooth: np.ndarray) -> np.ndarray:

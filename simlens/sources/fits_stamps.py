@@ -31,9 +31,7 @@ def _has_cosmic_ray(cutout: Cutout) -> bool:
     """Whether a bright pixel rises further above its neighbours than any well-sampled PSF allows."""
     spike = cutout.image - 3 * ndimage.median_filter(cutout.image, 3)
     interior = ndimage.binary_erosion(cutout.footprint)
-    return bool(
-        spike[interior].max(initial=0) > 0.4 * cutout.image[cutout.footprint].max() + 5 * cutout.noise
-    )
+    return bool(spike[interior].max(initial=0) > 0.4 * cutout.image[cutout.footprint].max() + 5 * cutout.noise)
 
 
 def _cut_at_isophote(name: str, image: np.ndarray, covered: np.ndarray) -> Cutout | None:
@@ -57,9 +55,7 @@ def _on_sky(name: str, image: np.ndarray, covered: np.ndarray) -> Cutout | None:
     threshold = max(EDGE_SIGMA * scatter(smooth[outskirts]), FAINTEST_EDGE * smooth.max())
     rows, columns = np.indices(image.shape)
     distance = np.hypot(rows - (image.shape[0] - 1) / 2, columns - (image.shape[1] - 1) / 2)
-    central = min(
-        segments(smooth, threshold), key=lambda found: distance[found[0]][found[1]].min(), default=None
-    )
+    central = min(segments(smooth, threshold), key=lambda found: distance[found[0]][found[1]].min(), default=None)
     if central is None:
         return None
     box, footprint = central

@@ -46,8 +46,7 @@ class SourceLibrary:
             raise InputError("A source library needs at least one galaxy.")
         if self.stamps.shape != (count, STAMP_SIZE, STAMP_SIZE):
             raise InputError(
-                f"{count} names need stamps of shape {[count, STAMP_SIZE, STAMP_SIZE]}, "
-                f"not {list(self.stamps.shape)}."
+                f"{count} names need stamps of shape {[count, STAMP_SIZE, STAMP_SIZE]}, not {list(self.stamps.shape)}."
             )
         if self.half_light_radius.shape != (count,) or len(self.splits) != count:
             raise InputError(f"{count} names need {count} half-light radii and {count} splits.")
@@ -107,9 +106,7 @@ class SourceLibrary:
             raise InputError(f"There is no source library at {path}.")
         try:
             with h5py.File(path, "r") as file:
-                check_format(
-                    path, FORMAT, FORMAT_VERSION, file.attrs.get("format"), file.attrs.get("version")
-                )
+                check_format(path, FORMAT, FORMAT_VERSION, file.attrs.get("format"), file.attrs.get("version"))
                 return cls(
                     stamps=torch.from_numpy(file["stamps"][()]).float(),
                     half_light_radius=torch.from_numpy(file["half_light_radius"][()]).float(),
@@ -133,9 +130,7 @@ class SourceLibrary:
             stamps = self.stamps[members[np.linspace(0, len(members) - 1, shown).astype(int)]].cpu().numpy()
             tiles = np.zeros((rows_per_split * columns, STAMP_SIZE, STAMP_SIZE))
             tiles[:shown] = np.sqrt(stamps / stamps.max(axis=(1, 2), keepdims=True))[:, ::-1]
-            axes.imshow(
-                np.vstack([np.hstack(list(row)) for row in np.split(tiles, rows_per_split)]), cmap="magma"
-            )
+            axes.imshow(np.vstack([np.hstack(list(row)) for row in np.split(tiles, rows_per_split)]), cmap="magma")
             axes.set_title(f"{split}: {shown} of {len(members)} galaxies", loc="left", fontsize=10)
             axes.set_axis_off()
         return figure

@@ -56,17 +56,13 @@ def write_split_list(galaxies: Sequence[Galaxy], path: str | Path) -> None:
         dealt[:, choice] += members
         lines += [(galaxies[row].name, SPLITS[choice], number, galaxies[row].checksum) for row in group]
     with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [("name", "split", "group", "checksum"), *sorted(lines)]
-        )
+        csv.writer(file, lineterminator="\n").writerows([("name", "split", "group", "checksum"), *sorted(lines)])
 
 
 @cache
 def _split_list() -> dict[str, Split]:
     with SPLIT_LIST.open(newline="", encoding="utf-8") as file:
-        return {
-            row["checksum"] or row["name"]: SPLITS[SPLITS.index(row["split"])] for row in csv.DictReader(file)
-        }
+        return {row["checksum"] or row["name"]: SPLITS[SPLITS.index(row["split"])] for row in csv.DictReader(file)}
 
 
 def _groups(galaxies: Sequence[Galaxy]) -> list[list[int]]:

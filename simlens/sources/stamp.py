@@ -91,9 +91,7 @@ def make_galaxy(cutout: Cutout) -> Galaxy | None:
     radius = half_light_radius(stamp)
     if radius * step < cutout.point_like_radius:
         return None
-    return Galaxy(
-        cutout.name, stamp.astype(np.float32), radius, float(1 / step), cutout.position, cutout.checksum
-    )
+    return Galaxy(cutout.name, stamp.astype(np.float32), radius, float(1 / step), cutout.position, cutout.checksum)
 
 
 def half_light_radius(stamp: np.ndarray) -> float:

@@ -1,0 +1,217 @@
+"""The shipped model, through the Python detector and the `detect` command."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from detector.detect import detect
+from detector.neural.calibration import Calibration, nominal_logit
+from detector.neural.detector import NeuralDetector
+from detector.neural.model import model_path
+from detector.neural.resnet import ResNet50
+from simlens import Catalogue, InputError, MockGenerator, Renderer, Subhaloes
+from simlens.commands import mock
+from simlens.lens_table import write_lens_table
+from simlens.psf import distorted
+from simlens.tables import read_table
+
+NEARBY = {"z_lens": (0.3, 0.3), "z_source": (1.2, 1.2)}
+
+
+@pytest.fixture(scope="module")
+def detector(device):
+    return NeuralDetector(device=device, conditions="ideal")
+
+
+@pytest.fixture(scope="module")
+def mocks(device):
+    return MockGenerator(device=device, seed=11, subhaloes="none", population=NEARBY)(60)
+
+
+@pytest.fixture(scope="module")
+def clumpy(device, scene, hst):
+    """A lens with a subhalo on its brightest arc, and the subhalo's pixel."""
+    renderer = Renderer(hst, device)
+    row, column = np.unravel_index(int(renderer.image(scene).argmax()), (128, 128))
+    subhalo = Subhaloes.of(5e9, (column - 63.5) * 0.05, (row - 63.5) * 0.05, 2.0)
+    return renderer.observe(scene.with_subhaloes(subhalo)), (column, row)
+
+
+def on_the_ring(scene, mass):
+    angle, lens = torch.arange(len(scene)) * 2.4, scene.lens
+    x, y = lens.x + lens.einstein_radius * angle.cos(), lens.y + lens.einstein_radius * angle.sin()
+    return scene.with_subhaloes(Subhaloes.of(mass, x[:, None], y[:, None]))
+
+
+def test_the_network_has_50_layers_and_its_file_is_small():
+    network = ResNet50(16)
+    blocks = [layer for layer in network.trunk if type(layer).__name__ == "Bottleneck"]
+    assert 1 + 3 * len(blocks) + 1 == 50
+    assert model_path("m1").stat().st_size < 10e6
+
+
+def test_the_scores_of_seeded_mocks_are_pinned(device, detector):
+    """A change to the fit that moves these needs new weights, not new numbers here."""
+    pinned = json.loads((Path(__file__).parent / "pinned_scores.json").read_text())
+    scores = detector(MockGenerator(device=device, seed=5, subhaloes="training")(32).observation).score
+    assert np.count_nonzero(~np.isclose(scores, np.array(pinned, float), atol=0.3, rtol=0.05, equal_nan=True)) <= 1
+
+
+def test_subhaloes_are_told_from_smooth_lenses_and_zero_masses_are_not(device, detector, mocks, hst):
+    renderer = Renderer(hst, device)
+    smooth = detector(mocks.observation)
+    heavy, weightless = (detector(renderer.observe(on_the_ring(mocks.scene, mass))) for mass in (1e10, 0.0))
+
+    def auc(found):
+        return stats.mannwhitneyu(found.score, smooth.score, nan_policy="omit").statistic / 60**2
+
+    assert not smooth.detected.any()
+    assert (smooth.status == "ok").sum() >= 58
+    assert auc(heavy) > 0.8
+    assert heavy.detected.mean() > 0.2
+    assert auc(weightless) == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_blind_fit_finds_the_einstein_radius(detector, mocks):
+    fitted = detector.model.score(mocks.observation)[2].parameters[:, 0].exp().cpu() * 0.05
+    assert ((fitted / mocks.scene.lens.einstein_radius - 1).abs() < 0.05).sum() >= 57
+
+
+def test_a_score_is_the_same_alone_in_a_batch_and_in_any_flux_unit(detector, mocks, clumpy):
+    observation, _ = clumpy
+    alone = detector(observation)
+    batch = detector(type(observation).join([mocks.observation[:6], observation]))
+    rescaled = detector(replace(observation, image=1000 * observation.image, noise=1000 * observation.noise))
+    assert alone.detected[0]
+    assert batch.score[6] == pytest.approx(alone.score[0], abs=0.05)
+    assert rescaled.score[0] == pytest.approx(alone.score[0], abs=0.05)
+
+
+def test_a_detection_is_placed_in_the_pixels_of_any_cutout(detector, clumpy):
+    observation, place = clumpy
+    crop = {name: getattr(observation, name)[:, 26:-27, 9:-10] for name in ("image", "noise", "mask")}
+    for found, corner in ((detector(observation), (0, 0)), (detector(replace(observation, **crop)), (9, 26))):
+        assert found.detected[0]
+        np.testing.assert_allclose([found.x_pixel[0], found.y_pixel[0]], np.subtract(place, corner), atol=4)
+
+
+def test_masked_pixels_are_ignored(detector, clumpy):
+    observation, _ = clumpy
+    mask = torch.rand(1, 128, 128, generator=torch.Generator().manual_seed(0)).to(observation.mask.device) < 0.02
+    clean, spoiled = (
+        detector(replace(observation, mask=mask, image=observation.image + value * mask)) for value in (0, 1e6)
+    )
+    assert spoiled.detected[0]
+    assert spoiled.score[0] == pytest.approx(clean.score[0], abs=1e-3)
+
+
+def test_what_the_model_is_not_validated_for_gets_a_status(detector, clumpy):
+    observation, _ = clumpy
+    noise = observation.noise.median().expand_as(observation.noise)
+    sky = noise * torch.randn(1, 128, 128, generator=torch.Generator().manual_seed(0)).to(noise.device)
+    crop = {name: getattr(observation, name)[:, 50:-50, 50:-50] for name in ("image", "noise", "mask")}
+    for changes, status in (
+        ({"pixel_scale": 2 * observation.pixel_scale}, "pixel_scale_not_validated"),
+        ({"psf": torch.ones_like(observation.psf) / 21**2}, "psf_not_validated"),
+        ({"has_lens_light": ~observation.has_lens_light}, "lens_light_present"),
+        ({"image": sky, "noise": noise}, "signal_to_noise_too_low"),
+        ({"image": 0 * sky}, None),
+        ({"mask": ~observation.mask}, "fit_failed"),
+        (crop, None),
+    ):
+        found = detector(replace(observation, **changes))
+        assert found.status[0] == status if status else found.status[0] != "ok"
+        assert not found.detected[0]
+        assert np.isnan(found.score[0])
+
+
+def test_galaxies_that_are_no_lenses_are_never_detections(device, detector, mocks, hst):
+    scene = mocks.scene[:40]
+    unlensed = replace(
+        scene.source,
+        flux=8 * scene.source.flux,
+        half_light_radius=3 * scene.source.half_light_radius,
+        stamp_scale=3 * scene.source.stamp_scale,
+    )
+    alone = replace(
+        scene,
+        lens=replace(scene.lens, einstein_radius=1e-6 * scene.lens.einstein_radius),
+        source=unlensed,
+        light=None,
+    )
+    found = detector(Renderer(hst, device).observe(alone))
+    assert not found.detected.any()
+    assert (found.status != "ok").sum() >= 38
+
+
+def test_a_psf_broader_than_stated_gives_no_detection(device, mocks, hst):
+    broader = distorted(hst.kernel[None], torch.tensor([[0.1, 0, 0]]))[0]
+    observation = Renderer(replace(hst, psf=broader.tolist()), device).observe(mocks.scene)
+    assert not NeuralDetector(device=device)(replace(observation, psf=mocks.observation.psf)).detected.any()
+
+
+def test_the_tail_fit_recovers_an_exponential_rate():
+    calibration = Calibration.of(np.append(np.random.default_rng(0).exponential(0.8, 99_000), np.full(1000, np.nan)))
+    for rate in (0.02, 1e-3, 1e-5):
+        assert calibration.threshold(rate) == pytest.approx(-0.8 * np.log(rate / 0.99), rel=0.04)
+        assert calibration.rate(calibration.threshold(rate)) == pytest.approx(rate)
+    assert (nominal_logit(5), nominal_logit(3)) == pytest.approx((14.37, 5.91), abs=0.005)
+
+
+def test_the_fingerprint_follows_the_threshold(device, detector):
+    others = [
+        NeuralDetector(device=device, conditions="ideal", **keys)
+        for keys in ({}, {"false_positive_rate": 0.01}, {"sigma": 5})
+    ]
+    assert [other.fingerprint == detector.fingerprint for other in others] == [True, False, False]
+    assert others[1].threshold < detector.threshold
+
+
+class Trap:
+    def __reduce__(self):
+        return print, ("the file was executed",)
+
+
+def test_a_file_with_a_custom_object_is_refused(tmp_path, capsys):
+    torch.save(torch.load(model_path("m1"), weights_only=True) | {"extra": Trap()}, tmp_path / "object.pt")
+    torch.save([1], tmp_path / "list.pt")
+    (tmp_path / "text.pt").write_text("not a model")
+    for name in ("object.pt", "list.pt", "text.pt"):
+        with pytest.raises(InputError, match="not a simlens model"):
+            NeuralDetector(tmp_path / name)
+    assert "executed" not in capsys.readouterr().out
+
+
+def test_a_catalogue_and_its_fits_cutouts_give_the_same_scores(device, tmp_path):
+    catalogue = mock(n=5, subhaloes="training", out=tmp_path / "mock", device=str(device))
+    table = write_lens_table(
+        tmp_path / "cutouts", Catalogue(catalogue).observation(range(5)), ["=a", "b", "c", "d", "007"]
+    )
+    header, *rows = table.read_text().splitlines()
+    table.write_text("\n".join([header, rows[0].replace("=a", "lost").replace(".fits", "-gone.fits"), *rows]))
+    from_catalogue, (lost, *from_table) = (
+        read_table(detect(input=path, out=tmp_path / path.stem, device=str(device)), ["name", "score"])
+        for path in (catalogue, table)
+    )
+    np.testing.assert_allclose(
+        [row.number("score") for row in from_table],
+        [row.number("score") for row in from_catalogue],
+        atol=0.02,
+    )
+    assert [row.text("name") for row in from_table] == ["=a", "b", "c", "d", "007"]
+    assert "-gone.fits" in lost.text("status")
+    assert not lost.boolean("detected")
+    conditions = [
+        json.loads((tmp_path / name / "summary.json").read_text())["conditions"] for name in ("catalogue", "lenses")
+    ]
+    assert conditions == ["ideal", "real"]
+
+
+def test_real_lenses_with_their_light_get_a_status(real_data, tmp_path):
+    rows = read_table(detect(input=real_data / "slacs" / "lenses.csv", out=tmp_path), ["status"])
+    assert [row.text("status") for row in rows] == ["lens_light_present"] * 17

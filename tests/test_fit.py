@@ -1,0 +1,146 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detector.fit import macro
+from detector.fit.cells import Cells, Pyramid
+from detector.fit.inversion import Basis, Inversion, Prior
+from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
+from detector.fit.pixels import Pixels
+from detector.fit.smooth import FitSettings, fit_smooth
+from detector.fit.source_grid import SourceGrid
+from detector.neural import guess_training
+from simlens import Lens, Renderer, Subhaloes
+from simlens.psf import convolve
+from simlens.render import Systematics
+
+
+def cells_of(observation, counts=(240, 88, 112)):
+    pixels, zero = Pixels.of(observation), torch.zeros(len(observation), device=observation.image.device)
+    return pixels, Cells.choose(Pyramid(pixels, zero, zero, zero + 22), counts)
+
+
+def fit_from_nearby(observation, scene, **keys):
+    start = macro.as_parameters(scene.lens, 0.05) + torch.tensor([0.02, -0.08, 0.03, -0.03, 0.5, -0.5, 0.01, 0.01])
+    return fit_smooth(
+        Pixels.of(observation),
+        start.to(observation.image.device).expand(len(observation), -1),
+        FitSettings(**keys),
+    )
+
+
+@given(strength=st.floats(-3, 3), seed=st.integers(0, 99))
+def test_the_sparse_solver_matches_dense_least_squares(device, strength, seed):
+    """A 6×6 source, a third of whose nodes no ray reaches."""
+    random = torch.Generator().manual_seed(seed)
+    index, weight = (
+        torch.randint(24, (1, 4, 50), generator=random),
+        torch.rand(1, 4, 50, generator=random).double(),
+    )
+    blur, data = (
+        torch.rand(1, 50, 50, generator=random).double(),
+        torch.randn(1, 1, 50, generator=random).double(),
+    )
+    neighbours = torch.stack([torch.arange(36), (torch.arange(36) + 1) % 36])
+    coefficient = 10**strength * torch.tensor([[1.0], [-0.5]]).double().expand(1, 2, 36)
+    images = Basis(index.to(device), weight.to(device), 36).images(blur.to(device))
+    inversion = Inversion(images, Prior(neighbours.to(device), coefficient.to(device), 36))
+    source, residual = inversion.solve(inversion.stacked(data.to(device)))
+
+    lensing = torch.zeros(36, 50).double().scatter_add_(0, index[0], weight[0])
+    design = torch.cat(
+        [(lensing @ blur[0]).T, 10**strength * (torch.eye(36) - 0.5 * torch.eye(36).roll(1, 1)).double()]
+    )
+    stacked = torch.cat([data[0, 0], torch.zeros(36)])
+    expected = torch.linalg.lstsq(design, stacked[:, None]).solution[:, 0]
+    torch.testing.assert_close(source[0, 0].cpu(), expected, atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(residual[0, 0].cpu(), stacked - design @ expected, atol=1e-6, rtol=1e-5)
+
+
+def test_cells_tile_without_overlap_and_blur_as_the_psf_does(device, scene, hst):
+    kernel = np.random.default_rng(0).random((7, 7))
+    observation = Renderer(replace(hst, size=(70, 93), psf=kernel.tolist()), device).observe(scene)
+    pixels, cells = cells_of(observation)
+    boxes = ((pixels.x - cells.x[0, :, None, None]).abs() < cells.side[0, :, None, None] / 2) & (
+        (pixels.y[:, None] - cells.y[0, :, None, None]).abs() < cells.side[0, :, None, None] / 2
+    )
+    assert boxes.sum(0).max() == 1
+    assert boxes.sum() == 240 * 16
+    means = convolve(boxes.float(), observation.psf).flatten(1) @ boxes.flatten(1).float().T / cells.side**2
+    torch.testing.assert_close(cells.blur[0], means * cells.root_weight, atol=1e-5, rtol=0)
+
+
+def test_the_source_gradient_is_the_derivative_of_the_basis(device, scene, hst):
+    _, cells = cells_of(Renderer(hst, device).observe(scene))
+    rays = macro.trace(macro.as_parameters(scene.lens, 0.05).to(device), *cells.rays())
+    grid = SourceGrid.under(rays, cells, 20)
+    node = torch.arange(20, device=device) - 9.5
+    source = torch.exp(-(node**2 + 2 * node[:, None] ** 2) / 20).view(1, -1)
+    dark = (cells.brightness == 0)[0]
+    for axis in (0, 1):
+        # Moving only dark cells leaves the grid where it is.
+        moved = rays.clone()
+        moved[:, axis, :, dark] += 0.01
+        basis = SourceGrid.under(moved, cells, 20).basis
+        change = (basis.weight * basis.at_nodes(source) - grid.basis.weight * grid.basis.at_nodes(source)).sum(1) / 0.01
+        expected = grid.gradient(source)[:, axis]
+        assert (change - expected)[:, dark].norm() < 0.05 * expected[:, dark].norm()
+
+
+def test_the_fit_finds_the_lens_and_leaves_noise(device, scene, hst):
+    fit = fit_from_nearby(Renderer(hst, device).observe(scene[[0] * 6]), scene)
+    lens = macro.as_lens(fit.parameters.cpu())
+    np.testing.assert_allclose(lens.einstein_radius * 0.05, 1.1, rtol=0.01)
+    np.testing.assert_allclose(lens.axis_ratio, 0.7, atol=0.05)
+    assert 0.75 < fit.residual[:, : fit.model.shape[1]].square().mean() < 1, "noise, less what the source absorbs"
+    significance = matched_filter(fit, Frame.of(fit), (0.07, 0.25), 64)[0]
+    assert float(significance.square().mean().sqrt()) == pytest.approx(1, abs=0.3)
+
+
+def test_the_matched_filter_predicts_and_finds_a_subhalo(device, scene, hst):
+    renderer = Renderer(hst, device)
+    row, column = np.unravel_index(int(renderer.image(scene).argmax()), (128, 128))
+    x, y, mass = (column - 63.5) * 0.05, (row - 63.5) * 0.05, 3e9
+    clumpy = scene.with_subhaloes(Subhaloes.of(mass, x, y, 0.1 * 1.1 * 2.16258 * float(scene.geometry.kpc_per_arcsec)))
+    fit = fit_from_nearby(renderer.observe(clumpy), scene)
+    significance, reach = (maps[0, 0].cpu() for maps in matched_filter(fit, Frame.of(fit), (0.1,), 256))
+    peak = np.unravel_index(int(significance.argmax()), (SIZE, SIZE))
+    np.testing.assert_allclose((np.array(peak) - (SIZE - 1) / 2) * SPACING * 1.1, [y, x], atol=0.2)
+    expected = reach[peak] * mass / (np.pi * float(scene.geometry.critical_density) * 1.1**2)
+    assert significance[peak] > 8
+    assert float(significance[peak] / expected) == pytest.approx(1, abs=0.35)
+
+
+def test_multipoles_in_the_fit_absorb_those_of_the_lens(device, scene, hst):
+    lumpy = replace(scene, lens=replace(scene.lens, multipole_amplitude=torch.tensor([[0.0, 0.04, 0.04]]).double()))
+    observation = Renderer(hst, device).observe(lumpy)
+    plain, allowed = (fit_from_nearby(observation, scene, multipoles=level) for level in (0, 0.05))
+    peaks = [float(matched_filter(fit, Frame.of(fit), (0.25,), 64)[0].max()) for fit in (plain, allowed)]
+    assert peaks[0] > 8
+    assert peaks[1] < 4.5
+
+
+@pytest.mark.parametrize(("correlation", "stated"), [(0, 1), (0.3, 1), (0, 2)])
+def test_the_noise_is_measured(device, scene, hst, correlation, stated):
+    observation = Renderer(hst, device, systematics=Systematics(noise_correlation=correlation)).observe(scene[[0] * 4])
+    pixels = Pixels.of(replace(observation, noise=stated * observation.noise))
+    assert float(pixels.correlation.mean()) == pytest.approx(correlation, abs=0.04)
+    assert float(pixels.image[:, :12].std()) == pytest.approx(1 / (1 + 4 / 3 * correlation), rel=0.07)
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_mirroring_moves_the_guessers_labels_with_its_images(device, diagonal):
+    mean, width = macro.prior(torch.ones(1, device=device), 0)
+    lens = Lens.of(1.2, slope=2.1, axis_ratio=0.6, position_angle=0.4, x=0.1, y=-0.2, shear_1=0.03, shear_2=-0.05)
+    axis = torch.linspace(-2, 2, 12, device=device)
+
+    def picture(label):
+        return macro.trace(mean + width * label, axis[None, None], axis[None, :, None]).norm(dim=1, keepdim=True)
+
+    label = (macro.as_parameters(lens, 1).to(device) - mean) / width
+    mirrored = guess_training.mirror({"thumbnail": picture(label), "lens": label}, diagonal)
+    torch.testing.assert_close(mirrored["thumbnail"], picture(mirrored["lens"]), atol=1e-5, rtol=0)
