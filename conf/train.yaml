@@ -3,7 +3,7 @@
 #   simlens train sources=sources.h5
 #   simlens train instrument=camera.yaml multipoles=0.01 logger=wandb
 #
-#   images.training=60000      mocks to fit and learn from   trainer.max_epochs=8
+#   images.training=50000      mocks to fit and learn from   trainer.max_epochs=8
 #   images.calibration=30000   smooth lenses for thresholds  trainer.precision=32-true|bf16-mixed
 #   start_from=m1              keep a model's guesser        detector.width=16
 defaults: [base, _self_]

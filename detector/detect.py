@@ -1,18 +1,19 @@
 """The `detect` command: score a catalogue or a lens table of any length, in constant memory."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from detector.detection_table import write_detections
-from detector.detections import OK, Detections, Detector
+from detector.detections import Detections, Detector
+from detector.neural.candidates import plot_candidates
 from detector.neural.detector import NeuralDetector, ThresholdSettings
+from detector.tally import Tally
 from simlens.catalogue import Catalogue, is_catalogue
 from simlens.errors import InputError
 from simlens.generator import Seed
@@ -22,9 +23,6 @@ from simlens.observation import Observation
 from simlens.render import Systematics
 from simlens.runs import Arrays, RunSettings, open_run
 from simlens.settings import PathText, parse, settings
-
-_ROWS_PER_SHARD = 128
-_SCORE_BINS = np.linspace(-10, 30, 81)
 
 
 @settings
@@ -39,40 +37,59 @@ class DetectSettings(ThresholdSettings, RunSettings):
 def detect(**keys: Any) -> Path:
     """Score every image of `input` and give the path of `detections.csv`. Keywords: `DetectSettings`."""
     config = parse(DetectSettings, keys)
-    source: Catalogue | list[LensRow]
-    if is_catalogue(config.input):
-        source = catalogue = Catalogue(config.input)
-        files, size = [], catalogue.instrument.grid.images_per_shard
-    else:
-        source = read_lens_table(config.input)
-        files, size = sorted({file for row in source for file in row.files}), _ROWS_PER_SHARD
-    ideal = isinstance(source, Catalogue) and source.config.systematics == Systematics()
-    detector = NeuralDetector.of(config, config.device, ideal)
-
-    def compute(rows: range) -> Arrays:
-        if isinstance(source, Catalogue):
-            return asdict(detector(source.observation(rows))) | {"name": np.array(source.names(rows))}
-        return _score_rows(source[rows.start : rows.stop], detector)
-
-    with open_run("detect", config, [Path(config.input), *files, config.model_file()]) as run:
+    images = _Mocks(config.input) if is_catalogue(config.input) else _Cutouts(config.input)
+    detector = NeuralDetector.of(config, config.device, images.ideal)
+    with open_run("detect", config, [Path(config.input), *images.files, config.model_file()]) as run:
         path = run.path / "detections.csv"
         if not run.finished:
-            tally = _Tally()
-            write_detections(path, tally.passing(run.shards("images", len(source), size, compute)), detector)
+            tally, shards = Tally(), run.shards("images", images.count, images.shard, partial(images.score, detector))
+            write_detections(path, tally.passing(shards), detector)
             run.save_figure("scores", tally.plot(detector.threshold))
-            about = {
-                "fingerprint": detector.fingerprint,
-                "conditions": detector.conditions,
-                "threshold": detector.threshold,
-            }
-            counts = {"images": len(source), "detected": tally.detected, "status": dict(tally.status)}
-            run.save_summary(counts | about | {"false_positive_rate": detector.false_positive_rate})
+            if tally.candidates:
+                run.save_figure(
+                    "candidates", plot_candidates(detector, [images.one(row) for _, row in tally.candidates])
+                )
+            run.save_summary(tally.summary() | detector.summary())
             run.discard_shards()
         return path
 
 
+class _Mocks:
+    """A catalogue, whose truth is passed on for the tally but never shown to the detector."""
+
+    def __init__(self, path: str) -> None:
+        self.catalogue = Catalogue(path)
+        self.count, self.shard = len(self.catalogue), self.catalogue.instrument.grid.images_per_shard
+        self.ideal = self.catalogue.config.systematics == Systematics()
+        self.files: list[Path] = []
+
+    def one(self, row: int) -> tuple[str, Observation]:
+        return self.catalogue.names(range(row, row + 1))[0], self.catalogue.observation(range(row, row + 1))
+
+    def score(self, detector: Detector, rows: range) -> Arrays:
+        heaviest = self.catalogue.subhaloes(rows).mass.numpy().max(1, initial=0)
+        found = asdict(detector(self.catalogue.observation(rows)))
+        return found | {"name": np.array(self.catalogue.names(rows)), "heaviest": heaviest}
+
+
+class _Cutouts:
+    """A lens table. A row that cannot be read gets the reason as its status."""
+
+    ideal, shard = False, 128
+
+    def __init__(self, path: str) -> None:
+        self.rows = read_lens_table(path)
+        self.count, self.files = len(self.rows), sorted({file for row in self.rows for file in row.files})
+
+    def one(self, row: int) -> tuple[str, Observation]:
+        return f"{self.rows[row].name} {self.rows[row].band}", self.rows[row].load()
+
+    def score(self, detector: Detector, rows: range) -> Arrays:
+        return _score_rows(self.rows[rows.start : rows.stop], detector)
+
+
 def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:
-    """A row that cannot be read gets the reason as its status. Neighbours of one shape are scored together."""
+    """Neighbours of one shape are scored together."""
     score, x, y = np.full((3, len(rows)), np.nan)
     result = asdict(Detections(score, np.zeros(len(rows), bool), np.empty(len(rows), object), x, y))
 
@@ -93,34 +110,3 @@ def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:
         "status": result["status"].tolist(),
     }
     return result | {key: np.array(values) for key, values in labels.items()}
-
-
-class _Tally:
-    """Counts that accumulate while shards stream past."""
-
-    def __init__(self) -> None:
-        self.status: Counter[str] = Counter()
-        self.detected = 0
-        self.histogram = np.zeros(len(_SCORE_BINS) - 1, int)
-
-    def passing(self, shards: Iterable[Arrays]) -> Iterator[Arrays]:
-        for shard in shards:
-            self.status.update(str(status).partition(":")[0] for status in shard["status"])
-            self.detected += int(shard["detected"].sum())
-            scores = shard["score"][shard["status"] == OK].clip(_SCORE_BINS[0], _SCORE_BINS[-1])
-            self.histogram += np.histogram(scores, _SCORE_BINS)[0]
-            yield shard
-
-    def plot(self, threshold: float) -> Figure:
-        figure = Figure(figsize=(6, 4), layout="constrained")
-        axes = figure.subplots()
-        axes.stairs(self.histogram, _SCORE_BINS, fill=True)
-        axes.axvline(threshold, color="k", ls="--", label=f"Threshold: {self.detected:,} detected")
-        axes.set_yscale("symlog", linthresh=1)
-        axes.set(
-            xlabel="Score (logit)",
-            ylabel="Images",
-            title=f"{self.status[OK]:,} of {self.status.total():,} images scored",
-        )
-        axes.legend()
-        return figure

@@ -55,12 +55,7 @@ def run(**keys: Any) -> Path:
         outlooks = [Outlook.simulate(exposure, lenses, truth, factor, random) for lenses in _LARGER_SURVEYS]
         summary = {
             "truth": {"log_m_hm": truth.log_m_hm, "f_sub": truth.f_sub},
-            "detector": {
-                "model": config.model,
-                "fingerprint": detector.fingerprint,
-                "threshold": detector.threshold,
-                "false_positive_rate": detector.false_positive_rate,
-            },
+            "detector": {"model": config.model, **detector.summary()},
             "posterior": inferred,
             "larger_surveys": [outlook.summary() for outlook in outlooks],
             "excess": excess.summary(),

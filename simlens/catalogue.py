@@ -147,17 +147,22 @@ class Catalogue:
                 if group in file
             }
             stamps = np.stack([file["galaxies/stamp"][galaxy] for galaxy in parts["source"]["galaxy"].tolist()])
-            first, counts, sheet = (_read(file[name], rows) for name in ("first_subhalo", "n_subhaloes", "sheet"))
-            span = slice(int(first[0]), int(first[-1] + counts[-1]))
-            table = np.stack([file["subhaloes"][name][span] for name in _HALO_COLUMNS])
-        haloes = Subhaloes.padded(np.split(table, counts.cumsum(0)[:-1].numpy(), 1), self.config.haloes.shape)
         return Scene(
             Lens(**parts["lens"], elliptical_multipoles=self.config.multipole_shape == "elliptical"),
             Source(torch.from_numpy(stamps), **parts["source"]),
             Geometry(**parts["geometry"]),
-            replace(haloes, sheet=sheet),
+            self.subhaloes(rows),
             LensLight(**parts["light"]) if "light" in parts else None,
         )
+
+    def subhaloes(self, rows: range) -> Subhaloes:
+        """Every subhalo of consecutive `rows`."""
+        with self._open() as file:
+            first, counts, sheet = (_read(file[name], rows) for name in ("first_subhalo", "n_subhaloes", "sheet"))
+            span = slice(int(first[0]), int(first[-1] + counts[-1]))
+            table = np.stack([file["subhaloes"][name][span] for name in _HALO_COLUMNS])
+        haloes = Subhaloes.padded(np.split(table, counts.cumsum(0)[:-1].numpy(), 1), self.config.haloes.shape)
+        return replace(haloes, sheet=sheet)
 
     def _open(self) -> h5py.File:
         try:
@@ -167,4 +172,4 @@ class Catalogue:
 
 
 def _read(dataset: h5py.Dataset, rows: range) -> Tensor:
-    return torch.from_numpy(dataset[rows.start : rows.stop : rows.step])
+    return torch.from_numpy(dataset[rows.start : rows.stop])

@@ -43,6 +43,10 @@ def map_chunks(function: Callable[[Item], Result], chunks: Sequence[Item], devic
 def _pool(cores: int, process: int) -> ThreadPoolExecutor:
     """One pool per process, because a forked child inherits no threads."""
 
+    # glibc hands freed memory straight back to the system until it has seen a block this large come and go.
+    # Faulting it in again for every chunk would cost a fifth of the time.
+    torch.empty(2**25 - 2**14, dtype=torch.uint8)
+
     def use_one_core() -> None:
         torch.get_num_threads()  # Runs torch's lazy set-up of this thread, which would undo the next line.
         torch.set_num_threads(1)

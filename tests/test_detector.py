@@ -212,6 +212,19 @@ def test_a_catalogue_and_its_fits_cutouts_give_the_same_scores(device, tmp_path)
     assert conditions == ["ideal", "real"]
 
 
+def test_a_catalogue_is_measured_against_its_truth(tmp_path):
+    heavy = {"v_max": (100, 158), "r_max": (2, 6), "distance": (0.8, 1.2)}
+    catalogue = mock(n=24, subhaloes="training", training=heavy, population=NEARBY, out=tmp_path / "mock")
+    rows = read_table(detect(input=catalogue, out=tmp_path / "found"), ["score"])
+    score = np.array([row.number("score", -np.inf) for row in rows])
+    clumpy = Catalogue(catalogue).subhaloes(range(24)).count.numpy() > 0
+    summary = json.loads((tmp_path / "found" / "summary.json").read_text())
+    assert summary["auc"] == pytest.approx((score[clumpy, None] > score[~clumpy]).mean(), abs=0.02)
+    assert sum(part["images"] for part in summary["completeness"]) == clumpy.sum()
+    assert sum(part["detected"] for part in summary["completeness"]) == summary["detected"] > 0
+    assert (tmp_path / "found" / "candidates.png").exists()
+
+
 def test_real_lenses_with_their_light_get_a_status(real_data, tmp_path):
     rows = read_table(detect(input=real_data / "slacs" / "lenses.csv", out=tmp_path), ["status"])
     assert [row.text("status") for row in rows] == ["lens_light_present"] * 17

@@ -13,7 +13,7 @@ from scipy.interpolate import interpn
 from detector.detections import OK, Detections
 from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
 from detector.fit.pixels import Pixels
-from detector.fit.smooth import fit_smooth
+from detector.fit.smooth import SmoothFit, fit_smooth
 from detector.neural.calibration import HIGHEST_RATE, nominal_logit
 from detector.neural.model import Conditions, Model, model_path
 from simlens.grid import to_pixel
@@ -74,6 +74,17 @@ class NeuralDetector:
     def fingerprint(self) -> str:
         return "nn-" + hashlib.sha256(f"{self.model.digest()} {self.threshold:.6f}".encode()).hexdigest()[:12]
 
+    def summary(self) -> dict[str, Any]:
+        """What a result needs to say about this detector."""
+        names = "fingerprint", "conditions", "threshold", "false_positive_rate"
+        return {name: getattr(self, name) for name in names}
+
+    @torch.no_grad()
+    def fit(self, observation: Observation) -> tuple[Pixels, SmoothFit]:
+        """The blind smooth fits that the scores rest on."""
+        pixels = Pixels.of(observation.to(self.device, torch.float32))
+        return pixels, fit_smooth(pixels, self.model.guesser.start(pixels), self.model.fit)
+
     def __call__(self, observation: Observation) -> Detections:
         observation = observation.to(self.device, torch.float32)
         score, status, features = self.model.score(observation)
@@ -89,8 +100,7 @@ class NeuralDetector:
         self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray
     ) -> np.ndarray:
         """The matched filter's linear response, as `detector.detections.Predictor` describes."""
-        pixels = Pixels.of(smooth.to(self.device, torch.float32))
-        fit = fit_smooth(pixels, self.model.guesser.start(pixels), self.model.fit)
+        pixels, fit = self.fit(smooth)
         reach = matched_filter(fit, Frame.of(fit), _PREDICTED_SCALES, 4 * self.model.fit.probes)[1].log().cpu().numpy()
         axis = (np.arange(SIZE) - (SIZE - 1) / 2) * SPACING
         axes, estimates = (np.log(_PREDICTED_SCALES), axis, axis), []

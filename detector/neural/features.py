@@ -17,7 +17,7 @@ from simlens.parallel import map_chunks
 SCALES = (0.07, 0.25, 0.8)
 """The templates' scale radii, in Einstein radii."""
 MAPS, STATISTICS = 9, 22
-_CHUNK = {"cpu": 4, "cuda": 256}
+_CHUNK = {"cpu": 6, "cuda": 256}
 
 
 @dataclass(frozen=True)

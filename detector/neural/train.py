@@ -51,7 +51,7 @@ class ImageCounts:
     """How many mocks each stage draws."""
 
     guess: AtLeast16 = 80_000
-    training: AtLeast16 = 60_000
+    training: AtLeast16 = 50_000
     validation: AtLeast16 = 2_000
     calibration: AtLeast16 = 30_000
     real_calibration: AtLeast16 = 10_000
