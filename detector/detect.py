@@ -1,5 +1,6 @@
 """The `detect` command: score a catalogue or a lens table of any length, in constant memory."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -41,7 +42,7 @@ def detect(**keys: Any) -> Path:
     detector = NeuralDetector.of(config, config.device, images.ideal)
     with open_run("detect", config, [Path(config.input), *images.files, config.model_file()]) as run:
         path = run.path / "detections.csv"
-        if not run.finished:
+        if not run.finished(path.name):
             tally, shards = Tally(), run.shards("images", images.count, images.shard, partial(images.score, detector))
             write_detections(path, tally.passing(shards), detector)
             run.save_figure("scores", tally.plot(detector.threshold))
@@ -51,6 +52,7 @@ def detect(**keys: Any) -> Path:
                 )
             run.save_summary(tally.summary() | detector.summary())
             run.discard_shards()
+            logging.getLogger("simlens").warning(tally.message())
         return path
 
 

@@ -46,6 +46,13 @@ class Tally:
                 self._masses += [np.histogram(some, _LOG_MASSES)[0] for some in (log_mass, log_mass[found[clumpy]])]
             yield shard
 
+    def message(self) -> str:
+        """One line for the terminal, so that images without a score do not go unnoticed."""
+        others = ", ".join(f"{count:,} {status}" for status, count in self.status.items() if status != OK)
+        return f"{self.detected:,} detections in {self.status[OK]:,} scored images." + (
+            others and f" No score: {others}."
+        )
+
     def summary(self) -> dict[str, Any]:
         summary = {"images": self.status.total(), "detected": self.detected, "status": dict(self.status)}
         if (roc := self._roc()) is not None:

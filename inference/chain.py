@@ -41,7 +41,7 @@ def run(**keys: Any) -> Path:
     sample, detector = config.prepare()
     truth = MassFunction(config.f_sub, config.log_m_hm)
     with open_run("run", config, config.input_files()) as folder:
-        if folder.finished:
+        if folder.finished("report.html"):
             return folder.path / "report.html"
         shown = _observe_survey(folder, sample, detector, truth)
         maps = make_maps(folder, sample, detector, config.calls)

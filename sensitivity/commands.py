@@ -62,7 +62,7 @@ def sensitivity(**keys: Any) -> Path:
     config = parse(MapSettings, keys)
     sample, detector = config.prepare()
     with open_run("sensitivity", config, config.input_files()) as run:
-        if not run.finished:
+        if not run.finished("sensitivity.fits"):
             run.save_summary(describe_maps(make_maps(run, sample, detector, config.calls), config.f_sub))
         return run.path / "sensitivity.fits"
 
@@ -72,7 +72,7 @@ def excess(**keys: Any) -> Path:
     config = parse(ExcessSettings, keys)
     sample, detector = config.prepare()
     with open_run("excess", config, config.input_files()) as run:
-        if not run.finished:
+        if not run.finished("excess.csv"):
             maps = make_maps(run, sample, detector, config.calls)
             measured, pseudo = run_trials(run, sample, detector, maps, config)
             results = {"excess": measured.summary(), "pseudo_mass_function": pseudo.summary()}

@@ -34,7 +34,9 @@ class Batch:
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         """Move to `device`. `dtype` applies to floating-point tensors only."""
-        return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+        # A copy to an accelerator need not be waited for. One to the host must be.
+        queued = torch.device(device).type != "cpu"
+        return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None, queued))
 
     def split(self, size: int) -> list[Self]:
         """Consecutive batches of at most `size` rows."""

@@ -42,7 +42,7 @@ def sources(**keys: Any) -> Path:
     config = parse(SourcesSettings, keys)
     inputs = [Path(name) for name in config.input]
     with open_run("sources", config, [file for path in inputs for file in fits_files(path)]) as run:
-        if not run.finished:
+        if not run.finished("sources.h5"):
             library = build_library(inputs, config.builtin, config.kind) if inputs else builtin_library()
             library.save(run.path / "sources.h5")
             run.save_figure("sources", library.plot())
@@ -56,14 +56,13 @@ def mock(**keys: Any) -> Path:
     generator = MockGenerator(config, device=config.device)
     with open_run("mock", config, config.input_files()) as run:
         path = run.path / "catalogue.h5"
-        if not path.exists():
+        if not run.finished(path.name):
             size = generator.instrument.grid.images_per_shard
             write_catalogue(
                 path, generator, run.shards("mocks", config.n, size, lambda i: catalogue_arrays(generator(i)))
             )
-        if not run.finished:
-            run.discard_shards()
             catalogue, shown = Catalogue(path), range(min(8, config.n))
             run.save_figure("mocks", gallery(catalogue.observation(shown), catalogue.names(shown)))
             run.save_summary({"mocks": config.n, "subhaloes": catalogue.subhalo_count})
+        run.discard_shards()
         return path

@@ -81,7 +81,7 @@ class Renderer:
             raise InputError(f"There are {len(keys)} seeds for {len(scene)} scenes.")
 
         def render(rows: slice) -> tuple[Observation, Tensor]:
-            target = None if signal_to_noise is None else signal_to_noise[rows].to(self.device, self.dtype)
+            target = None if signal_to_noise is None else self._upload(signal_to_noise[rows])
             return self._observe(scene[rows], None if keys is None else keys[rows], target)
 
         observations, factors = zip(*map_chunks(render, self._chunks(scene), self.device), strict=True)
@@ -94,6 +94,9 @@ class Renderer:
         """[B] total S/N of the lensed images."""
         arcs, galaxy, _ = self._expose(scene, self.psf)
         return total_signal_to_noise(arcs, self.instrument.variance(arcs + galaxy))
+
+    def _upload(self, values: Tensor) -> Tensor:
+        return values.to(self.device, self.dtype, non_blocking=self.device.type != "cpu")
 
     def _chunks(self, scene: Scene) -> list[slice]:
         rays = self.grid.height * self.grid.width * self.grid.supersampling**2
@@ -162,8 +165,8 @@ class Renderer:
             random = np.random.default_rng(key)
             distortions[i] = random.uniform(-1, 1, (2, 3))
             random.standard_normal(dtype=np.float32, out=white[i])
-        noise = torch.from_numpy(white).to(self.device, self.dtype)
+        noise = self._upload(torch.from_numpy(white))
         return (
             correlated(noise, correlation) if correlation else noise,
-            torch.from_numpy(distortions).to(self.device, self.dtype),
+            self._upload(torch.from_numpy(distortions)),
         )

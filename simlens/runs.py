@@ -80,9 +80,9 @@ class Run:
             content = {"format_version": FORMAT_VERSION, **summary}
             scratch.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
-    @property
-    def finished(self) -> bool:
-        return (self.path / "summary.json").exists()
+    def finished(self, result: str) -> bool:
+        """Whether the run reached its end, and the file `result` is still there."""
+        return (self.path / "summary.json").exists() and (self.path / result).exists()
 
 
 @contextmanager

@@ -100,6 +100,15 @@ def test_a_detection_is_placed_in_the_pixels_of_any_cutout(detector, clumpy):
         np.testing.assert_allclose([found.x_pixel[0], found.y_pixel[0]], np.subtract(place, corner), atol=4)
 
 
+@pytest.mark.parametrize(("shift", "scored"), [((4, 2), 38), ((-5, 7), 35), ((14, -8), 0), ((0, 26), 0)])
+def test_a_lens_off_the_middle_is_found_or_refused_but_never_a_detection(detector, mocks, shift, scored):
+    observation = mocks.observation[:40]
+    moved = {name: getattr(observation, name).roll(shift, (1, 2)) for name in ("image", "noise")}
+    found = detector(replace(observation, **moved))
+    assert not found.detected.any()
+    assert (found.status == "ok").sum() >= scored
+
+
 def test_masked_pixels_are_ignored(detector, clumpy):
     observation, _ = clumpy
     mask = torch.rand(1, 128, 128, generator=torch.Generator().manual_seed(0)).to(observation.mask.device) < 0.02

@@ -12,7 +12,7 @@ from simlens import MockGenerator
 from simlens.runs import Run
 
 TINY = {
-    "images": {"guess": 48, "training": 32, "validation": 16, "calibration": 24, "real_calibration": 24},
+    "images": {"guess": 64, "training": 32, "validation": 16, "calibration": 24, "real_calibration": 24},
     "trainer": {"max_epochs": 1, "batch_size": 8},
 }
 

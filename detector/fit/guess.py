@@ -1,26 +1,28 @@
-"""A small network that guesses the smooth lens closely enough for the fit to converge from there."""
+"""Small networks that guess the smooth lens closely enough for the fit to converge from there."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from detector.fit import macro
 from detector.fit.pixels import Pixels
+from simlens.observation import Observation
 
 _SIZE, _SPACING = 48, 0.1
-"""The network sees _SIZE² samples, _SPACING arcsec apart, about the middle of the image."""
+"""The network sees _SIZE² samples, _SPACING arcsec apart, about where the lens is expected."""
+_NEAR, LOCATOR_RANGE = 0.2, 1.0
+"""Arcsec from the middle of the image."""
 
 
 def thumbnail(pixels: Pixels) -> Tensor:
     """[B, 1, 48, 48]: the image on a fixed angular grid, scaled to its brightest significant feature."""
     target = (torch.arange(_SIZE, device=pixels.x.device) - (_SIZE - 1) / 2) * _SPACING
-    across, up = (
-        ((axis * pixels.pixel_scale[:, None, None] - target[:, None]) / (0.55 * _SPACING))
-        .square()
-        .clamp(max=40)
-        .mul(-0.5)
-        .exp()
-        for axis in (pixels.x, pixels.y)
+    offsets = (
+        (axis - centre[:, None, None]) * pixels.pixel_scale[:, None, None] - target[:, None]
+        for axis, centre in zip((pixels.x, pixels.y), pixels.centre.unbind(1), strict=True)
     )
+    across, up = ((offset / (0.55 * _SPACING)).square().clamp(max=40).mul(-0.5).exp() for offset in offsets)
     flux, total = (up @ plane @ across.mT for plane in (pixels.weight * pixels.image, pixels.weight))
     # Dividing by the typical weight, not the local one, mutes the noise that the lens galaxy leaves.
     image = flux / (total + total.amax((1, 2), keepdim=True) / 2 + 1e-6)
@@ -56,7 +58,23 @@ class Guesser(nn.Module):
     def forward(self, thumbnails: Tensor) -> Tensor:
         return self.layers(thumbnails.contiguous(memory_format=torch.channels_last))
 
-    def start(self, pixels: Pixels) -> Tensor:
-        """[B, 8] parameters for `fit_smooth` to start from."""
-        mean, width = macro.prior(pixels.pixel_scale, 0)
-        return mean + width * self(thumbnail(pixels))
+
+class LensFinder(nn.Module):
+    """Two guessers. One, trained on lenses far from the middle, says where the other is to look."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.locator, self.guesser = Guesser(), Guesser()
+
+    def forward(self, observation: Observation) -> tuple[Pixels, Tensor]:
+        """The images, with where each lens is expected, and [B, 8] parameters for `fit_smooth` to start from."""
+        pixels = Pixels.of(observation)
+        centre = _guess(self.locator, pixels)[:, 4:6]
+        # Near the middle, the middle itself is the better estimate.
+        pixels = replace(pixels, centre=centre * (centre.norm(dim=1) * pixels.pixel_scale > _NEAR)[:, None])
+        return pixels, _guess(self.guesser, pixels)
+
+
+def _guess(network: Guesser, pixels: Pixels) -> Tensor:
+    mean, width = macro.prior(pixels.pixel_scale, 0, pixels.centre)
+    return mean + width * network(thumbnail(pixels))

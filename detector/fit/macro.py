@@ -17,13 +17,14 @@ from simlens.scene import Lens
 _TERMS = 9
 
 
-def prior(pixel_scale: Tensor, multipoles: float) -> tuple[Tensor, Tensor]:
+def prior(pixel_scale: Tensor, multipoles: float, centre: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
     """Mean and standard deviation of the parameters, each [B, K], for multipoles of up to `multipoles`."""
     extra = 2 * len(ORDERS) if multipoles else 0
     mean = pixel_scale.new_tensor([math.log(1.1), 2, 0, 0, 0, 0, 0, 0] + [0] * extra).repeat(len(pixel_scale), 1)
     widths = [0.3, 0.15, 0.13, 0.13, 0.15, 0.15, 0.045, 0.045] + [multipoles / 2] * extra
     width = pixel_scale.new_tensor(widths).repeat(len(pixel_scale), 1)
     mean[:, 0] -= pixel_scale.log()
+    mean[:, 4:6] = centre
     width[:, 4:6] /= pixel_scale[:, None]
     return mean, width
 

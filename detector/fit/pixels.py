@@ -31,6 +31,8 @@ class Pixels:
     pixel_scale: Tensor
     correlation: Tensor
     """[B] measured between adjacent pixels' noise."""
+    centre: Tensor
+    """[B, 2] where the lens is expected."""
 
     @classmethod
     def of(cls, observation: Observation) -> Self:
@@ -50,7 +52,8 @@ class Pixels:
         )
         x = torch.arange(image.shape[2], device=image.device) - (width - 1) / 2
         y = torch.arange(image.shape[1], device=image.device) - (height - 1) / 2
-        return cls(image, weight, x, y, observation.psf.float(), observation.pixel_scale.float(), correlation.float())
+        psf, pixel_scale = observation.psf.float(), observation.pixel_scale.float()
+        return cls(image, weight, x, y, psf, pixel_scale, correlation.float(), image.new_zeros(len(image), 2))
 
     def denoised(self) -> tuple[Tensor, Tensor]:
         """The image with each place smoothed just enough to be seen, and the S/N of that."""

@@ -81,7 +81,7 @@ class SmoothFit:
 
 def fit_smooth(pixels: Pixels, start: Tensor, config: FitSettings) -> SmoothFit:
     """Refine the lenses `start`, [B, 8]."""
-    mean, width = macro.prior(pixels.pixel_scale, config.multipoles)
+    mean, width = macro.prior(pixels.pixel_scale, config.multipoles, pixels.centre)
     parameters = torch.cat([start, mean[:, 8:]], 1)
     strength = torch.full_like(mean[:, 0], 3.0)
     pyramid = Pyramid(pixels, start[:, 4], start[:, 5], start[:, 0].exp())

@@ -82,8 +82,8 @@ class NeuralDetector:
     @torch.no_grad()
     def fit(self, observation: Observation) -> tuple[Pixels, SmoothFit]:
         """The blind smooth fits that the scores rest on."""
-        pixels = Pixels.of(observation.to(self.device, torch.float32))
-        return pixels, fit_smooth(pixels, self.model.guesser.start(pixels), self.model.fit)
+        pixels, start = self.model.finder(observation.to(self.device, torch.float32))
+        return pixels, fit_smooth(pixels, start, self.model.fit)
 
     def __call__(self, observation: Observation) -> Detections:
         observation = observation.to(self.device, torch.float32)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from detector.fit import macro
-from detector.fit.guess import Guesser
+from detector.fit.guess import LensFinder
 from detector.fit.matched_filter import HALF_WIDTH, SIZE, SPACING, Frame, matched_filter
 from detector.fit.pixels import Pixels
 from detector.fit.smooth import FitSettings, fit_smooth
@@ -30,6 +30,8 @@ class Features(Batch):
     """[B, STATISTICS], none of which changes when the image is mirrored."""
     parameters: Tensor
     """[B, K] the smooth lens."""
+    expected_centre: Tensor
+    """[B, 2] where the fit was told to look."""
     peak: Tensor
     """[B, 2] x and y of the most significant template, in pixels from the middle of the image."""
     signal_to_noise: Tensor
@@ -52,11 +54,11 @@ class Features(Batch):
         return 2 * self.maps[:, len(SCALES) : 2 * len(SCALES)] + 5
 
 
-def extract(observation: Observation, guesser: Guesser, config: FitSettings) -> Features:
+def extract(observation: Observation, finder: LensFinder, config: FitSettings) -> Features:
     """Fit each image blind and describe what is left."""
     device = observation.image.device
     chunks = observation.split(_CHUNK[device.type])
-    return Features.join(map_chunks(lambda chunk: _extract(chunk, guesser, config), chunks, device))
+    return Features.join(map_chunks(lambda chunk: _extract(chunk, finder, config), chunks, device))
 
 
 def map_coordinates(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -66,9 +68,9 @@ def map_coordinates(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return (torch.stack([x, y], -1) - centre) / (HALF_WIDTH * parameters[:, 0].exp().view(shape))
 
 
-def _extract(observation: Observation, guesser: Guesser, config: FitSettings) -> Features:
-    pixels = Pixels.of(observation)
-    fit = fit_smooth(pixels, guesser.start(pixels), config)
+def _extract(observation: Observation, finder: LensFinder, config: FitSettings) -> Features:
+    pixels, start = finder(observation)
+    fit = fit_smooth(pixels, start, config)
     frame, cells, count = Frame.of(fit), fit.cells, fit.model.shape[1]
     significance, reach = matched_filter(fit, frame, SCALES, config.probes)
     residual, radius = fit.residual[:, :count], fit.parameters[:, 0].exp()
@@ -85,7 +87,10 @@ def _extract(observation: Observation, guesser: Guesser, config: FitSettings) ->
     )
     signal_to_noise = (flux / (variance + 1e-9).sqrt()).amax(1)
     misfit = ((fit.residual**2).sum(1) - count) / (2 * count) ** 0.5
-    lens, (mean, width) = macro.as_lens(fit.parameters), macro.prior(pixels.pixel_scale, config.multipoles)
+    lens, (mean, width) = (
+        macro.as_lens(fit.parameters),
+        macro.prior(pixels.pixel_scale, config.multipoles, pixels.centre),
+    )
     on_arcs = fit.model.square() / (fit.model.square() + 25)
     spreads = [
         *significance.amax((2, 3)).mT,
@@ -116,6 +121,7 @@ def _extract(observation: Observation, guesser: Guesser, config: FitSettings) ->
         maps=maps.masked_fill(failed[:, None, None, None], 0),
         statistics=statistics.masked_fill(failed[:, None], 0),
         parameters=fit.parameters,
+        expected_centre=pixels.centre,
         peak=fit.parameters[:, 4:6] + offset * radius[:, None],
         signal_to_noise=signal_to_noise,
         noise_correlation=pixels.correlation,

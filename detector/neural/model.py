@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.detections import OK
-from detector.fit.guess import Guesser
+from detector.fit.guess import LensFinder
 from detector.fit.smooth import FitSettings
 from detector.neural.calibration import Calibration
 from detector.neural.features import Features, extract
@@ -38,6 +38,8 @@ class Validity:
     pixel_scale: tuple[float, float]
     psf_area: tuple[float, float]
     """1 / Σ psf², in pixels."""
+    centre_offset: tuple[float, float]
+    """Arcsec from the middle of the image."""
     einstein_radius: tuple[float, float]
     noise_correlation: tuple[float, float]
     signal_to_noise: tuple[float, float]
@@ -58,6 +60,7 @@ class Validity:
             "noise_too_correlated": outside(features.noise_correlation, self.noise_correlation),
             "signal_to_noise_too_low": features.signal_to_noise < self.signal_to_noise[0],
             "signal_to_noise_too_high": features.signal_to_noise > self.signal_to_noise[1],
+            "off_centre": outside(features.expected_centre.norm(dim=1) * observation.pixel_scale, self.centre_offset),
             "einstein_radius_not_validated": outside(radius * observation.pixel_scale, self.einstein_radius),
             "ring_outside_image": room < radius,
             "light_at_centre": features.central_light > _BRIGHTEST_CENTRE,
@@ -68,9 +71,9 @@ class Validity:
 
 @dataclass
 class Model:
-    """The two networks, and everything needed to use them as they were trained."""
+    """The networks, and everything needed to use them as they were trained."""
 
-    guesser: Guesser
+    finder: LensFinder
     network: ResNet50
     fit: FitSettings
     validity: Validity
@@ -81,7 +84,7 @@ class Model:
     @torch.no_grad()
     def score(self, observation: Observation) -> tuple[np.ndarray, np.ndarray, Features]:
         """Logits (NaN unless the status is "ok"), statuses, and the fits behind them."""
-        features = extract(observation, self.guesser, self.fit)
+        features = extract(observation, self.finder, self.fit)
         logits = torch.cat([self.network(part.maps, part.statistics) for part in features.split(64)])
         status = self.validity.status(observation, features)
         return np.where(status == OK, logits.cpu().numpy(), np.nan), status, features
@@ -102,11 +105,11 @@ class Model:
         check_format(path, KIND, FORMAT_VERSION, header.get("format"), header.get("format_version"))
         about = json.loads(contents["about"])
         with torch.random.fork_rng(devices=[]):
-            guesser, network = Guesser(), ResNet50(about["config"]["detector"]["width"])
-        guesser.load_state_dict(contents["guesser"])
+            finder, network = LensFinder(), ResNet50(about["config"]["detector"]["width"])
+        finder.load_state_dict(contents["finder"])
         network.load_state_dict(contents["network"])
         return cls(
-            guesser.to(device).eval(),
+            finder.to(device).eval(),
             network.to(device).eval(),
             parse(FitSettings, about["fit"]),
             Validity(**{key: tuple(limits) for key, limits in about["validity"].items()}),
@@ -117,7 +120,7 @@ class Model:
     def digest(self) -> str:
         """A hash of all that decides a score or a status."""
         digest = hashlib.sha256(json.dumps([asdict(self.fit), asdict(self.validity)]).encode())
-        for module in (self.guesser, self.network):
+        for module in (self.finder, self.network):
             for tensor in _weights(module).values():
                 digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
@@ -130,7 +133,7 @@ class Model:
             "calibration": {key: asdict(value) for key, value in self.calibration.items()},
         }
         header = {"format": KIND, "format_version": FORMAT_VERSION, "about": json.dumps(about)}
-        return header | {"guesser": _weights(self.guesser), "network": _weights(self.network)}
+        return header | {"finder": _weights(self.finder), "network": _weights(self.network)}
 
 
 def model_path(name: str | Path) -> Path:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detector.fit.guess import Guesser
+from detector.fit.guess import LensFinder
 from detector.fit.smooth import FitSettings
 from detector.neural.features import SCALES, Features, extract, map_coordinates
 from detector.neural.lightning_fit import Examples
@@ -17,10 +17,10 @@ _FAINTEST = 3.0
 """An image whose subhaloes all fall below this expected significance has no clear label, and is left out."""
 
 
-def examples(generator: MockGenerator, indices: range, guesser: Guesser, fit: FitSettings) -> Arrays:
+def examples(generator: MockGenerator, indices: range, finder: LensFinder, fit: FitSettings) -> Arrays:
     """Maps, statistics and labels. The truth decides the label and whether an image is kept, nothing else."""
     mocks = generator(indices)
-    features = extract(mocks.observation.to(generator.renderer.device, torch.float32), guesser, fit).to("cpu")
+    features = extract(mocks.observation.to(generator.renderer.device, torch.float32), finder, fit).to("cpu")
     assert mocks.scene.subhaloes is not None
     label = mocks.scene.subhaloes.count > 0
     keep = ~features.failed & (~label | (_expected_significance(mocks, features) > _FAINTEST))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from detector.fit.guess import Guesser
+from detector.fit.guess import LOCATOR_RANGE, LensFinder
 from detector.fit.smooth import FitSettings
 from detector.neural import guess_training, subhalo_training
 from detector.neural.calibration import Calibration, threshold_error
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SHARD = 200
-_FIRST_INDEX = {"guess": 0, "fits": 10**8, "ideal": 2 * 10**8, "real": 3 * 10**8}
+_FIRST_INDEX = {"guess": 0, "fits": 10**8, "ideal": 2 * 10**8, "real": 3 * 10**8, "locate": 4 * 10**8}
 """Each use has its own mocks, so that no fit starts from a guess that was memorised."""
 AtLeast16 = Annotated[int, Field(ge=16, le=10**8)]
 
@@ -74,7 +74,7 @@ class TrainSettings(SkySettings, RunSettings):
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     guess_epochs: Count = 6
     start_from: PathText | None = None
-    """A model whose guesser is kept, and whose ResNet is the starting point."""
+    """A model whose lens finder is kept, and whose ResNet is the starting point."""
     logger: Literal["csv", "wandb"] = "csv"
 
 
@@ -84,7 +84,7 @@ def train(**keys: Any) -> Path:
     training = _Training(config)
     start = [] if config.start_from is None else [model_path(config.start_from)]
     with open_run("train", config, [*config.input_files(), *start]) as run:
-        if not run.finished:
+        if not run.finished("model.pt"):
             training.complete(run)
         return run.path / "model.pt"
 
@@ -97,26 +97,29 @@ class _Training:
         if config.lens_light == "present":
             raise InputError("The detector reads images whose lens light is gone: use lens_light=subtracted.")
         torch.manual_seed(config.seed)
-        self.guesser, self.network = Guesser(), ResNet50(config.detector.width)
+        self.finder, self.network = LensFinder(), ResNet50(config.detector.width)
         if config.start_from is not None:
             start = Model.load(config.start_from, self.device)
             if start.config["detector"]["width"] != config.detector.width:
                 raise InputError(
                     f"start_from={config.start_from} needs detector.width={start.config['detector']['width']}."
                 )
-            self.guesser, self.network = start.guesser, start.network
+            self.finder, self.network = start.finder, start.network
 
     def complete(self, run: Run) -> None:
         config, counts, losses = self.config, self.config.images, {}
         if config.start_from is None:
-            task = Task("guesser", self.guesser, guess_training.loss, guess_training.mirror)
+            task = Task("guesser", self.finder.guesser, guess_training.loss, guess_training.mirror)
             trainer = replace(config.trainer, max_epochs=config.guess_epochs, learning_rate=5e-3)
             losses["guesser"] = self._learn(run, task, "guess", counts.guess, trainer)
+            self.finder.locator.load_state_dict(self.finder.guesser.state_dict())
+            task, trainer = replace(task, name="locator", network=self.finder.locator), replace(trainer, max_epochs=3)
+            losses["locator"] = self._learn(run, task, "locate", counts.guess // 2, trainer)
         task = Task("resnet", self.network, subhalo_training.loss, subhalo_training.mirror)
         losses["resnet"] = self._learn(run, task, "fits", counts.training, config.trainer)
 
         recorded = {key: value for key, value in asdict(config).items() if key not in ("out", "device", "logger")}
-        model = Model(self.guesser, self.network, self.fit, self._validity(), json.loads(json.dumps(recorded)))
+        model = Model(self.finder, self.network, self.fit, self._validity(), json.loads(json.dumps(recorded)))
         thresholds = {}
         sizes: dict[Conditions, int] = {"ideal": counts.calibration, "real": counts.real_calibration}
         for conditions, count in sizes.items():
@@ -150,11 +153,14 @@ class _Training:
     def _examples(self, use: str, split: Split, items: range) -> Arrays:
         real, indices = items.start // _SHARD % 3 == 2, _shifted(items, use)
         if use == "fits":
-            return subhalo_training.examples(self._generator(split, real, items), indices, self.guesser, self.fit)
+            return subhalo_training.examples(self._generator(split, real, items), indices, self.finder, self.fit)
         # A thumbnail shows neither subpixel detail nor the image's edge.
         camera = self.config.camera()
-        coarse = replace(camera, supersampling=1, size=max(8, round(4.8 / camera.pixel_scale)))
-        return guess_training.examples(self._generator(split, real, items, instrument=coarse, size=None), indices)
+        changes: dict[str, Any] = {"size": None}
+        changes["instrument"] = replace(camera, supersampling=1, size=max(8, round(4.8 / camera.pixel_scale)))
+        if use == "locate":
+            changes["population"] = replace(self.config.population, centre_offset=(0, LOCATOR_RANGE))
+        return guess_training.examples(self._generator(split, real, items, **changes), indices)
 
     def _smooth_scores(self, model: Model, conditions: Conditions, items: range) -> Arrays:
         mocks = self._generator("validation", conditions == "real", items, subhaloes="none")(
@@ -187,6 +193,7 @@ class _Training:
         return Validity(
             pixel_scale=(0.97 * camera.pixel_scale, 1.03 * camera.pixel_scale),
             psf_area=(0.6 * area, 1.7 * area),
+            centre_offset=(0.0, 0.6 * LOCATOR_RANGE),
             einstein_radius=(0.8 * population.einstein_radius[0], 1.2 * population.einstein_radius[1]),
             noise_correlation=(0.0, self.config.systematics.noise_correlation + 0.1),
             signal_to_noise=(0.5 * population.signal_to_noise[0], 1.2 * population.signal_to_noise[1]),
