@@ -1,7 +1,7 @@
 """How well a model finds a 1e10 M☉ subhalo on the Einstein ring, and how fast.
 
-Lenses follow the default population at z_l = 0.3 and z_s = 1.2, with test galaxies. The threshold is the
-model's own, fixed before this runs. An image that gets a status ranks below every score and is a miss.
+Lenses follow the default population at z_l = 0.3 and z_s = 1.2, with test galaxies. The thresholds come from the
+model's own calibration, fixed before this runs. An image that gets a status ranks below every score and is a miss.
 """
 
 import argparse
@@ -18,6 +18,8 @@ from tqdm import trange
 
 from detector.neural.detector import NeuralDetector
 from simlens import MockGenerator, Subhaloes
+
+RATES = (1e-4, 5e-4)
 
 
 def scores(generator, detector, first, count, mass):
@@ -64,6 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "detection.json")
     options = parser.parse_args()
     detector = NeuralDetector(options.model, conditions="ideal")
+    thresholds = [detector.model.calibration["ideal"].threshold(rate) for rate in RATES]
     population = {"z_lens": (0.3, 0.3), "z_source": (1.2, 1.2)}
     generator = MockGenerator(seed=options.seed, sources=options.sources, subhaloes="none", population=population)
     smooth, smooth_galaxy, statuses, seconds = scores(generator, detector, 0, options.smooth, 0)
@@ -74,21 +77,20 @@ if __name__ == "__main__":
             np.concatenate([values[of == galaxy] for galaxy in galaxies])
             for values, of in ((smooth, smooth_galaxy), (clumpy, clumpy_galaxy))
         )
-        return mannwhitneyu(positive, negative).statistic / positive.size / negative.size, (
-            positive > detector.threshold
-        ).mean()
+        auc = mannwhitneyu(positive, negative).statistic / positive.size / negative.size
+        return auc, *((positive > threshold).mean() for threshold in thresholds)
 
     everyone, random = np.union1d(smooth_galaxy, clumpy_galaxy), np.random.default_rng(0)
     errors = np.std([measures(random.choice(everyone, len(everyone))) for _ in range(300)], 0)
+    auc, *shares = np.transpose([measures(everyone), errors]).round(3).tolist()
     result = {
         "fingerprint": detector.fingerprint,
-        "threshold": round(detector.threshold, 3),
         "test_galaxies": len(everyone),
-        **{
-            name: [round(value, 3), round(error, 3)]
-            for name, value, error in zip(("auc", "found"), measures(everyone), errors, strict=True)
-        },
-        "false_positives": [int((smooth > detector.threshold).sum()), options.smooth],
+        "auc": auc,
+        "thresholds": [
+            {"rate": rate, "logit": round(threshold, 2), "found": share, "passed": int((smooth > threshold).sum())}
+            for rate, threshold, share in zip(RATES, thresholds, shares, strict=True)
+        ],
         "smooth_status": statuses,
         "clumpy_status": clumpy_statuses,
         "images_per_second": round(1 / seconds, 1),

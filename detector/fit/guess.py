@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from detector.fit import macro
 from detector.fit.pixels import Pixels
+from detector.fit.smooth import Restart
 from simlens.observation import Observation
 
 _SIZE, _SPACING = 48, 0.1
 """The network sees _SIZE² samples, _SPACING arcsec apart, about where the lens is expected."""
-_NEAR, LOCATOR_RANGE = 0.2, 1.0
+_NEAR, _NEAR_ON_RESTART, LOCATOR_RANGE = 0.2, 0.35, 1.0
 """Arcsec from the middle of the image."""
 
 
@@ -66,13 +67,18 @@ class LensFinder(nn.Module):
         super().__init__()
         self.locator, self.guesser = Guesser(), Guesser()
 
-    def forward(self, observation: Observation) -> tuple[Pixels, Tensor]:
+    def forward(self, observation: Observation, restart: Restart | None = None) -> tuple[Pixels, Tensor]:
         """The images, with where each lens is expected, and [B, 8] parameters for `fit_smooth` to start from."""
         pixels = Pixels.of(observation)
         centre = _guess(self.locator, pixels)[:, 4:6]
-        # Near the middle, the middle itself is the better estimate.
-        pixels = replace(pixels, centre=centre * (centre.norm(dim=1) * pixels.pixel_scale > _NEAR)[:, None])
-        return pixels, _guess(self.guesser, pixels)
+        # Near the middle, the middle itself is the better estimate. A restart gives it a second chance.
+        moved = centre.norm(dim=1) * pixels.pixel_scale > (_NEAR if restart is None else _NEAR_ON_RESTART)
+        pixels = replace(pixels, centre=centre * moved[:, None])
+        start = _guess(self.guesser, pixels)
+        if restart is not None:
+            start[:, 2:4] *= restart.ellipticity
+            start[:, 6:8] *= restart.shear
+        return pixels, start
 
 
 def _guess(network: Guesser, pixels: Pixels) -> Tensor:

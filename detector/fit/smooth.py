@@ -31,6 +31,14 @@ class Stage:
 
 
 @settings
+class Restart:
+    """Another start for a fit that may be in a false minimum: factors on the guessed ellipticity and shear."""
+
+    ellipticity: float
+    shear: float
+
+
+@settings
 class FitSettings:
     """A trained model holds the settings of the fit that it learned from."""
 
@@ -45,6 +53,9 @@ class FitSettings:
     )
     probes: Count = 64
     """Noise vectors that normalise the matched filter."""
+    restarts: tuple[Restart, ...] = field(
+        default_factory=lambda: (Restart(ellipticity=1.8, shear=1.0), Restart(ellipticity=0.2, shear=0.2))
+    )
 
 
 @dataclass(frozen=True)

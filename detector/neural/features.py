@@ -9,7 +9,7 @@ from detector.fit import macro
 from detector.fit.guess import LensFinder
 from detector.fit.matched_filter import HALF_WIDTH, SIZE, SPACING, Frame, matched_filter
 from detector.fit.pixels import Pixels
-from detector.fit.smooth import FitSettings, fit_smooth
+from detector.fit.smooth import FitSettings, Restart, fit_smooth
 from simlens.batch import Batch
 from simlens.observation import Observation
 from simlens.parallel import map_chunks
@@ -54,11 +54,13 @@ class Features(Batch):
         return 2 * self.maps[:, len(SCALES) : 2 * len(SCALES)] + 5
 
 
-def extract(observation: Observation, finder: LensFinder, config: FitSettings) -> Features:
+def extract(
+    observation: Observation, finder: LensFinder, config: FitSettings, restart: Restart | None = None
+) -> Features:
     """Fit each image blind and describe what is left."""
     device = observation.image.device
     chunks = observation.split(_CHUNK[device.type])
-    return Features.join(map_chunks(lambda chunk: _extract(chunk, finder, config), chunks, device))
+    return Features.join(map_chunks(lambda chunk: _extract(chunk, finder, config, restart), chunks, device))
 
 
 def map_coordinates(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -68,8 +70,8 @@ def map_coordinates(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return (torch.stack([x, y], -1) - centre) / (HALF_WIDTH * parameters[:, 0].exp().view(shape))
 
 
-def _extract(observation: Observation, finder: LensFinder, config: FitSettings) -> Features:
-    pixels, start = finder(observation)
+def _extract(observation: Observation, finder: LensFinder, config: FitSettings, restart: Restart | None) -> Features:
+    pixels, start = finder(observation, restart)
     fit = fit_smooth(pixels, start, config)
     frame, cells, count = Frame.of(fit), fit.cells, fit.model.shape[1]
     significance, reach = matched_filter(fit, frame, SCALES, config.probes)

@@ -28,6 +28,8 @@ Conditions = Literal["ideal", "real"]
 """`ideal` is an exact PSF and uncorrelated noise; `real` has the systematics that the model trained with."""
 _LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
+_CANDIDATE = 1.5
+"""The logit above which a fit is checked from other starts."""
 _MOST_UNEXPLAINED, _BRIGHTEST_CENTRE = 0.2, 6.0
 
 
@@ -83,11 +85,19 @@ class Model:
 
     @torch.no_grad()
     def score(self, observation: Observation) -> tuple[np.ndarray, np.ndarray, Features]:
-        """Logits (NaN unless the status is "ok"), statuses, and the fits behind them."""
+        """Logits (NaN unless the status is "ok"), statuses, and the first fits behind them.
+
+        Most false positives are fits stuck in a false minimum. So a candidate is fitted again from other starts,
+        and keeps the lowest score of the fits that are about as good as its first.
+        """
         features = extract(observation, self.finder, self.fit)
-        logits = torch.cat([self.network(part.maps, part.statistics) for part in features.split(64)])
-        status = self.validity.status(observation, features)
-        return np.where(status == OK, logits.cpu().numpy(), np.nan), status, features
+        logits, status = self._logits(features), self.validity.status(observation, features)
+        for restart in self.fit.restarts:
+            if rows := np.flatnonzero((logits > _CANDIDATE) & (status == OK)).tolist():
+                again = extract(observation[rows], self.finder, self.fit, restart)
+                as_good = ~again.failed & (again.misfit < features.misfit[rows] + 1)
+                logits[rows] = np.minimum(logits[rows], np.where(as_good.cpu().numpy(), self._logits(again), np.inf))
+        return np.where(status == OK, logits, np.nan), status, features
 
     def save(self, path: str | Path) -> None:
         with atomic(path) as scratch:
@@ -124,6 +134,9 @@ class Model:
             for tensor in _weights(module).values():
                 digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
+
+    def _logits(self, features: Features) -> np.ndarray:
+        return torch.cat([self.network(part.maps, part.statistics) for part in features.split(64)]).cpu().numpy()
 
     def _contents(self) -> dict[str, Any]:
         about = {
