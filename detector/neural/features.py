@@ -49,6 +49,11 @@ class Features(Batch):
     """[B] true where the fit broke down, and the rest means nothing."""
 
     @property
+    def significance(self) -> Tensor:
+        """[B, len(SCALES), SIZE, SIZE] in σ."""
+        return 3 * (self.maps[:, : len(SCALES)] / 1.5).sinh()
+
+    @property
     def log_reach(self) -> Tensor:
         """[B, len(SCALES), SIZE, SIZE], as `matched_filter` defines the reach."""
         return 2 * self.maps[:, len(SCALES) : 2 * len(SCALES)] + 5

@@ -16,6 +16,7 @@ from detector.detections import OK
 from detector.fit.guess import LensFinder
 from detector.fit.smooth import FitSettings
 from detector.neural.calibration import Calibration
+from detector.neural.faint import FaintHead
 from detector.neural.features import Features, extract
 from detector.neural.resnet import ResNet50
 from simlens.errors import InputError
@@ -28,6 +29,7 @@ Conditions = Literal["ideal", "real"]
 """`ideal` is an exact PSF and uncorrelated noise; `real` has the systematics that the model trained with."""
 _LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
+_NETWORKS = "finder", "network", "faint"
 _CANDIDATE = 1.5
 """The logit above which a fit is checked from other starts."""
 _MOST_UNEXPLAINED, _BRIGHTEST_CENTRE = 0.2, 6.0
@@ -77,6 +79,7 @@ class Model:
 
     finder: LensFinder
     network: ResNet50
+    faint: FaintHead
     fit: FitSettings
     validity: Validity
     config: dict[str, Any]
@@ -115,12 +118,13 @@ class Model:
         check_format(path, KIND, FORMAT_VERSION, header.get("format"), header.get("format_version"))
         about = json.loads(contents["about"])
         with torch.random.fork_rng(devices=[]):
-            finder, network = LensFinder(), ResNet50(about["config"]["detector"]["width"])
-        finder.load_state_dict(contents["finder"])
-        network.load_state_dict(contents["network"])
+            finder, network, faint = LensFinder(), ResNet50(about["config"]["detector"]["width"]), FaintHead()
+        for key, module in zip(_NETWORKS, (finder, network, faint), strict=True):
+            module.to(device).eval().load_state_dict(contents[key])
         return cls(
-            finder.to(device).eval(),
-            network.to(device).eval(),
+            finder,
+            network,
+            faint,
             parse(FitSettings, about["fit"]),
             Validity(**{key: tuple(limits) for key, limits in about["validity"].items()}),
             about["config"],
@@ -130,13 +134,13 @@ class Model:
     def digest(self) -> str:
         """A hash of all that decides a score or a status."""
         digest = hashlib.sha256(json.dumps([asdict(self.fit), asdict(self.validity)]).encode())
-        for module in (self.finder, self.network):
-            for tensor in _weights(module).values():
+        for name in _NETWORKS:
+            for tensor in _weights(getattr(self, name)).values():
                 digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
 
     def _logits(self, features: Features) -> np.ndarray:
-        return torch.cat([self.network(part.maps, part.statistics) for part in features.split(64)]).cpu().numpy()
+        return self.faint.reordered(self.network.logits(features), features).cpu().numpy()
 
     def _contents(self) -> dict[str, Any]:
         about = {
@@ -146,7 +150,7 @@ class Model:
             "calibration": {key: asdict(value) for key, value in self.calibration.items()},
         }
         header = {"format": KIND, "format_version": FORMAT_VERSION, "about": json.dumps(about)}
-        return header | {"finder": _weights(self.finder), "network": _weights(self.network)}
+        return header | {name: _weights(getattr(self, name)) for name in _NETWORKS}
 
 
 def model_path(name: str | Path) -> Path:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
-from detector.neural.features import MAPS, STATISTICS
+from detector.neural.features import MAPS, STATISTICS, Features
 
 
 class ResNet50(nn.Module):
@@ -37,3 +37,7 @@ class ResNet50(nn.Module):
         found = self.trunk(maps.contiguous(memory_format=torch.channels_last))
         summary = self.summary(torch.cat([found.amax((2, 3)), found.mean((2, 3))], 1) / 8)
         return self.head(torch.cat([summary, statistics], 1))[:, 0]
+
+    def logits(self, features: Features) -> Tensor:
+        """[B] for any number of images, in bounded memory."""
+        return torch.cat([self(part.maps, part.statistics) for part in features.split(64)])

@@ -7,8 +7,10 @@ from torch.nn import functional
 
 from detector.fit.guess import LensFinder
 from detector.fit.smooth import FitSettings
+from detector.neural.faint import evidence
 from detector.neural.features import SCALES, Features, extract, map_coordinates
 from detector.neural.lightning_fit import Examples
+from detector.neural.resnet import ResNet50
 from simlens.generator import MockGenerator, Mocks
 from simlens.halo_field import AngularHaloes
 from simlens.runs import Arrays
@@ -26,6 +28,23 @@ def examples(generator: MockGenerator, indices: range, finder: LensFinder, fit: 
     keep = ~features.failed & (~label | (_expected_significance(mocks, features) > _FAINTEST))
     columns = {"maps": features.maps.half(), "statistics": features.statistics, "label": label}
     return {key: values[keep].numpy() for key, values in columns.items()}
+
+
+@torch.no_grad()
+def faint_examples(
+    generator: MockGenerator, indices: range, finder: LensFinder, fit: FitSettings, network: ResNet50
+) -> Arrays:
+    """For the `FaintHead`: every image, whether its subhalo is within reach or not."""
+    mocks = generator(indices)
+    features = extract(mocks.observation.to(generator.renderer.device, torch.float32), finder, fit)
+    assert mocks.scene.subhaloes is not None
+    inputs, label = evidence(network.logits(features), features).cpu(), mocks.scene.subhaloes.count > 0
+    keep = ~features.failed.cpu() & inputs.isfinite().all(1)
+    return {"evidence": inputs[keep].numpy(), "label": label[keep].numpy()}
+
+
+def faint_loss(head: nn.Module, batch: Examples) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(head(batch["evidence"])[:, 0], batch["label"])
 
 
 def mirror(batch: Examples, diagonal: bool) -> Examples:

@@ -14,6 +14,7 @@ from detector.fit.guess import LOCATOR_RANGE, LensFinder
 from detector.fit.smooth import FitSettings
 from detector.neural import guess_training, subhalo_training
 from detector.neural.calibration import Calibration, threshold_error
+from detector.neural.faint import FaintHead
 from detector.neural.lightning_fit import Task, TrainerSettings, learn
 from detector.neural.model import Conditions, Model, Validity, model_path, round_to_stored
 from detector.neural.resnet import ResNet50
@@ -32,8 +33,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SHARD = 200
-_FIRST_INDEX = {"guess": 0, "fits": 10**8, "ideal": 2 * 10**8, "real": 3 * 10**8, "locate": 4 * 10**8}
+_FIRST_INDEX = {
+    "guess": 0,
+    "fits": 10**8,
+    "ideal": 2 * 10**8,
+    "real": 3 * 10**8,
+    "locate": 4 * 10**8,
+    "faint": 5 * 10**8,
+}
 """Each use has its own mocks, so that no fit starts from a guess that was memorised."""
+_FAINT_HALOES = TrainingHaloes(count=(1, 1), v_max=(50, 100), r_max=(4, 14), distance=(0.7, 1.3))
+_FAINT_TRAINER = TrainerSettings(max_epochs=30, learning_rate=0.03)
 AtLeast16 = Annotated[int, Field(ge=16, le=10**8)]
 
 
@@ -98,6 +108,7 @@ class _Training:
             raise InputError("The detector reads images whose lens light is gone: use lens_light=subtracted.")
         torch.manual_seed(config.seed)
         self.finder, self.network = LensFinder(), ResNet50(config.detector.width)
+        self.faint = FaintHead()
         if config.start_from is not None:
             start = Model.load(config.start_from, self.device)
             if start.config["detector"]["width"] != config.detector.width:
@@ -117,9 +128,13 @@ class _Training:
             losses["locator"] = self._learn(run, task, "locate", counts.guess // 2, trainer)
         task = Task("resnet", self.network, subhalo_training.loss, subhalo_training.mirror)
         losses["resnet"] = self._learn(run, task, "fits", counts.training, config.trainer)
+        task = Task("faint", self.faint, subhalo_training.faint_loss, lambda batch, diagonal: batch)
+        losses["faint"] = self._learn(run, task, "faint", counts.training // 10, _FAINT_TRAINER)
 
         recorded = {key: value for key, value in asdict(config).items() if key not in ("out", "device", "logger")}
-        model = Model(self.finder, self.network, self.fit, self._validity(), json.loads(json.dumps(recorded)))
+        model = Model(
+            self.finder, self.network, self.faint, self.fit, self._validity(), json.loads(json.dumps(recorded))
+        )
         thresholds = {}
         sizes: dict[Conditions, int] = {"ideal": counts.calibration, "real": counts.real_calibration}
         for conditions, count in sizes.items():
@@ -154,6 +169,9 @@ class _Training:
         real, indices = items.start // _SHARD % 3 == 2, _shifted(items, use)
         if use == "fits":
             return subhalo_training.examples(self._generator(split, real, items), indices, self.finder, self.fit)
+        if use == "faint":
+            generator = self._generator(split, False, items, training=_FAINT_HALOES)
+            return subhalo_training.faint_examples(generator, indices, self.finder, self.fit, self.network)
         # A thumbnail shows neither subpixel detail nor the image's edge.
         camera = self.config.camera()
         changes: dict[str, Any] = {"size": None}
