@@ -135,6 +135,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="*", default=[128, 64, 256])
     parser.add_argument("--haloes", type=int, nargs="+", default=[0, 4, 750, 7500])
+    parser.add_argument("--most", type=float, default=2e8, help="skip cases with more pixels × haloes than this")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 256])
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
     parser.add_argument("--seconds", type=float, default=0.7)
@@ -147,4 +148,5 @@ if __name__ == "__main__":
         record(options.out / "mock_interfaces.csv", interfaces(options))
     else:
         cases = [(size, haloes) for size in options.sizes for haloes in options.haloes]
+        cases = [(size, haloes) for size, haloes in cases if size**2 * haloes <= options.most]
         record(options.out / "mock_speed.csv", (row for case in cases for row in compare(*case, options)))

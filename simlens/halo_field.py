@@ -23,7 +23,7 @@ from simlens.profiles.haloes import HaloProfile
 from simlens.profiles.power_law import CORE_SQUARED
 from simlens.scene import Subhaloes
 
-_HEAVIEST = 8
+HEAVIEST = 8
 _RESOLVED = 1024
 _NARROW = 4
 _KERNELS = 4
@@ -72,15 +72,15 @@ def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> Tensor:
     separation = reach + max(grid.height, grid.width) * grid.pixel_scale / 2
     extent = 12.0 * 2 ** max(0, math.ceil(math.log2(1.5 * separation / 12)))
     mixture = _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device)
-    if haloes.x.shape[1] <= _HEAVIEST:
+    if haloes.x.shape[1] <= HEAVIEST:
         return _separable_sum(haloes, mixture, grid)
     order = haloes.strength.topk(min(_RESOLVED, haloes.x.shape[1])).indices
     ranked = haloes.map(lambda column: column.gather(1, order))
-    heavy = _separable_sum(ranked[:, :_HEAVIEST], mixture, grid)
-    cores = _core_sum(ranked[:, _HEAVIEST:], mixture, grid)
+    heavy = _separable_sum(ranked[:, :HEAVIEST], mixture, grid)
+    cores = _core_sum(ranked[:, HEAVIEST:], mixture, grid)
 
     coreless = torch.zeros_like(haloes.x, dtype=torch.long).scatter_(1, order, len(_LOG_SCALE))
-    strength = haloes.strength.scatter(1, order[:, :_HEAVIEST], 0)
+    strength = haloes.strength.scatter(1, order[:, :HEAVIEST], 0)
     shares = _at_scale(mixture.kernel_shares, haloes.scale, coreless) * strength[..., None]
     nodes = 16 * next_fast_len(math.ceil(separation / grid.pixel_scale / 8) + 1, real=True)
     return heavy.add_(cores).add_(_mesh_sum(haloes, shares.mT.contiguous(), mixture, grid, nodes))

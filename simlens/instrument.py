@@ -97,7 +97,7 @@ class Instrument:
 
 def load_instrument(name: str | Path = "hst_acs") -> Instrument:
     """A preset by name, or a YAML file. A PSF file named there is relative to the YAML file."""
-    presets = {Path(file.name).stem: file for file in (resources.files("simlens.conf") / "instrument").iterdir()}
+    presets = {Path(file.name).stem: file for file in (resources.files("simlens.conf") / "instruments").iterdir()}
     file = presets.get(str(name), Path(name))
     if not file.is_file():
         raise InputError(f"instrument={name} is neither a file nor one of {', '.join(sorted(presets))}.")

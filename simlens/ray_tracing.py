@@ -120,9 +120,10 @@ def lensed_light(brightness: Tensor, source: Source, rays: Tensor, grid: Grid) -
     """[B, H, W] e⁻/s per pixel from the source, whose `brightness` is read bilinearly where `rays` land."""
     unit = 2 / (brightness.shape[-1] * source.stamp_scale)
     cos, sin = unit * source.angle.cos(), unit * source.angle.sin()
-    to_stamp = torch.stack([source.parity * cos, source.parity * sin, -sin, cos], 1).view(-1, 2, 2)
-    origin = to_stamp @ torch.stack([source.x, source.y], 1)[..., None]
-    stamp_position = (to_stamp @ rays.flatten(2)).sub_(origin).view_as(rays)
+    from_x = torch.stack([source.parity * cos, -sin], 1)[..., None, None]
+    from_y = torch.stack([source.parity * sin, cos], 1)[..., None, None]
+    origin = from_x * source.x[:, None, None, None] + from_y * source.y[:, None, None, None]
+    stamp_position = (from_x * rays[:, :1]).addcmul_(from_y, rays[:, 1:]).sub_(origin)
     sampled = functional.grid_sample(brightness[:, None], stamp_position.permute(0, 2, 3, 1), align_corners=False)
     return grid.pixelate(sampled[:, 0])
 

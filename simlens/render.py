@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from simlens import ray_tracing
 from simlens.errors import InputError
+from simlens.halo_field import HEAVIEST
 from simlens.instrument import Instrument, correlated
 from simlens.observation import Observation
 from simlens.parallel import choose_device, map_chunks
@@ -21,7 +22,7 @@ from simlens.scene import Scene
 from simlens.settings import settings
 from simlens.signal_to_noise import flux_factor, total_signal_to_noise
 
-_RAYS_PER_CHUNK = {"cpu": 2**19, "cuda": 2**25, "meta": 2**25}
+_RAYS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**25, "meta": 2**25}
 
 
 @settings
@@ -100,6 +101,8 @@ class Renderer:
 
     def _chunks(self, scene: Scene) -> list[slice]:
         rays = self.grid.height * self.grid.width * self.grid.supersampling**2
+        crowded = scene.subhaloes is not None and scene.subhaloes.x.shape[1] > HEAVIEST
+        rays *= 3 if crowded else 1  # The mesh needs that much more memory.
         size = max(1, _RAYS_PER_CHUNK[self.device.type] // rays)
         return [slice(start, start + size) for start in range(0, len(scene), size)]
 
