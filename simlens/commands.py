@@ -12,7 +12,6 @@ from simlens.generator import MockGenerator, MockSettings, Seed
 from simlens.runs import RunSettings, open_run
 from simlens.settings import PathText, parse, settings
 from simlens.sources.build import build_library, builtin_library
-from simlens.sources.fits_input import fits_files
 from simlens.sources.library import SPLITS
 
 
@@ -39,6 +38,8 @@ class CatalogueSettings(MockSettings, RunSettings):
 
 def sources(**keys: Any) -> Path:
     """Build a source library and give its path. Keywords: `SourcesSettings`."""
+    from simlens.sources.fits_input import fits_files  # It loads photutils, which `mock` should not wait for.
+
     config = parse(SourcesSettings, keys)
     inputs = [Path(name) for name in config.input]
     with open_run("sources", config, [file for path in inputs for file in fits_files(path)]) as run:
