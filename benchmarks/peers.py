@@ -198,8 +198,7 @@ def prepare_jaxtronomy(scenes: list[PeerScene], noise: bool = True) -> Render:
 def prepare_paltax(scenes: list[PeerScene], noise: bool = True) -> Render:
     """paltax's profiles, with the dm-pix look-up that its source class wraps and an FFT convolution.
 
-    That class calls `reshape` in a way that JAX has since removed, and paltax's direct convolution is
-    slower on a CPU.
+    That class calls `reshape` in a way that JAX has since removed.
     """
     import dm_pix
     from jax.scipy.signal import fftconvolve
