@@ -1,7 +1,7 @@
 # The whole chain, from mock lenses to a posterior on the half-mode mass, with report.html.
 #
-#   simlens run                           8 lenses, in a few minutes
-#   simlens run preset=full               100 lenses and every half-mode mass, in about two hours
+#   simlens run                           8 lenses, in about 7 minutes on two cores
+#   simlens run preset=full               100 lenses and every half-mode mass, in hours
 #   simlens run lenses=20 log_m_hm=null   a survey in cold dark matter
 #
 #   lenses=N     how many                     log_m_hm=9   the survey's truth

@@ -77,7 +77,20 @@ def test_training_from_nothing_never_draws_a_test_galaxy(tmp_path, monkeypatch):
         return mocks
 
     monkeypatch.setattr(MockGenerator, "__call__", spy)
-    narrow = {"model": "wide", "einstein_radius": (1.0, 1.2), "source_radius": (0.15, 0.3), "axis_ratio": (0.9, 1), "signal_to_noise": (50, 80), "centre_offset": (0, 0)}
-    path = train(out=tmp_path, guess_epochs=2, detector={"width": 2}, population=narrow, **TINY | {"images": TINY["images"] | {"guess": 160, "calibration": 60, "real_calibration": 60}})
+    narrow = {
+        "model": "wide",
+        "einstein_radius": (1.0, 1.2),
+        "source_radius": (0.15, 0.3),
+        "axis_ratio": (0.9, 1),
+        "signal_to_noise": (50, 80),
+        "centre_offset": (0, 0),
+    }
+    path = train(
+        out=tmp_path,
+        guess_epochs=2,
+        detector={"width": 2},
+        population=narrow,
+        **TINY | {"images": TINY["images"] | {"guess": 160, "calibration": 60, "real_calibration": 60}},
+    )
     assert drawn == {"train", "validation"}
     assert np.isfinite(NeuralDetector(path).threshold)
