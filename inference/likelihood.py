@@ -44,14 +44,16 @@ class RateFactor:
         """A smooth curve through measured factors, by Gaussian-process regression.
 
         Joining noisy points directly would put their scatter into the posterior as structure. The prior is any
-        constant, plus variations of 0.2 over 1.5 dex. Precise points are followed exactly.
+        constant, plus variations over 1.5 dex as large as the mean excess over 1, and at least 0.2. Precise
+        points are followed exactly.
         """
         measured = np.array([_COLD if value is None else max(value, _COLD) for value in log_m_hm])
         wanted = np.append(_COLD, LOG_M_HM)
+        variation = max(0.2, abs(float(np.average(values, weights=1 / (np.square(errors) + 1e-4))) - 1))
 
         def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             distance = math.sqrt(5) * np.abs(a[:, None] - b) / 1.5
-            return 100 + 0.2**2 * (1 + distance + distance**2 / 3) * np.exp(-distance)
+            return 100 + variation**2 * (1 + distance + distance**2 / 3) * np.exp(-distance)
 
         cross = covariance(measured, wanted)
         gain = np.linalg.solve(covariance(measured, measured) + np.diag(np.square(errors) + 1e-10), cross)

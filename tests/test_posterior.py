@@ -125,6 +125,11 @@ def test_noisy_excesses_put_no_structure_into_the_posterior():
     assert ((factor.error > 0.4 / np.sqrt(5)) & (factor.error < 0.4)).all()
 
 
+def test_a_large_excess_is_free_to_fade_in_warm_models():
+    factor = RateFactor.through([None, 10], [2.2, 1.0], [0.25, 0.25])
+    assert factor.mean[0] - factor.mean[81] > 0.9
+
+
 def test_the_papers_population_term(tmp_path):
     samples = np.array([[1e-5, 9.82, 1.04]])
     PseudoMassFunction(samples, np.ones(1), 100, "any").save(tmp_path / "fit.json")
