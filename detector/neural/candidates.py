@@ -35,10 +35,10 @@ def plot_candidates(detector: NeuralDetector, candidates: Sequence[tuple[str, Ob
         residual = _painted(pixels, cells, fit.residual[:, : fit.model.shape[1]])
         light = {"cmap": "magma", "vmin": -2, "vmax": np.nanmax(model), "extent": edges}
         pictures = {
-            title: (pixels.image[0].cpu(), light),
+            title: (pixels.image[0].cpu().numpy(), light),
             "Smooth model / sky noise": (model, light),
             "Residual (σ)": (residual, {"cmap": "RdBu_r", "vmin": -5, "vmax": 5, "extent": edges}),
-            "Subhalo significance (σ)": (significance, {"cmap": "viridis", "vmin": 0, "extent": box}),
+            "Subhalo significance (σ)": (significance.numpy(), {"cmap": "viridis", "vmin": 0, "extent": box}),
         }
         for axes, (label, (values, style)) in zip(panels, pictures.items(), strict=True):
             figure.colorbar(axes.imshow(values, origin="lower", **style), ax=axes)
