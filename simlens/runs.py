@@ -88,11 +88,10 @@ class Run:
 @contextmanager
 def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator[Run]:
     """Create or resume the folder of `command` with the dataclass `config` and these input files."""
-    values = json.loads(json.dumps(asdict(config)))
     identity = {
         "command": command,
         "simlens": __version__,
-        "config": {key: value for key, value in values.items() if key not in _INCIDENTAL},
+        "config": recorded_config(config),
         "inputs": {str(path): file_digest(path) for path in inputs},
     }
     name = f"{command}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]}"
@@ -116,6 +115,11 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
             with atomic(record) as scratch:
                 scratch.write_text(yaml.safe_dump(identity, sort_keys=False), encoding="utf-8")
         yield Run(path, name)
+
+
+def recorded_config(config: Any) -> dict[str, Any]:
+    """The keys of the dataclass `config` that bear on its result, as plain JSON values."""
+    return json.loads(json.dumps({key: value for key, value in asdict(config).items() if key not in _INCIDENTAL}))
 
 
 def file_digest(path: Path) -> str:

@@ -1,7 +1,6 @@
-"""The `train` command: the guesser, then the ResNet on its blind fits, then the thresholds."""
+"""The `train` command: the lens finder, the ResNet on its blind fits, the faint head, then the thresholds."""
 
-import json
-from dataclasses import asdict, field, replace
+from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -23,7 +22,7 @@ from simlens.generator import MockGenerator, SkySettings, fields_of
 from simlens.parallel import choose_device
 from simlens.populations import Population
 from simlens.render import Systematics
-from simlens.runs import Arrays, Run, RunSettings, open_run
+from simlens.runs import Arrays, Run, RunSettings, open_run, recorded_config
 from simlens.settings import Count, PathText, parse, settings
 from simlens.sources.build import load_library
 from simlens.sources.library import Split
@@ -131,10 +130,7 @@ class _Training:
         task = Task("faint", self.faint, subhalo_training.faint_loss, lambda batch, diagonal: batch)
         losses["faint"] = self._learn(run, task, "faint", counts.training // 10, _FAINT_TRAINER)
 
-        recorded = {key: value for key, value in asdict(config).items() if key not in ("out", "device", "logger")}
-        model = Model(
-            self.finder, self.network, self.faint, self.fit, self._validity(), json.loads(json.dumps(recorded))
-        )
+        model = Model(self.finder, self.network, self.faint, self.fit, self._validity(), recorded_config(config))
         thresholds = {}
         sizes: dict[Conditions, int] = {"ideal": counts.calibration, "real": counts.real_calibration}
         for conditions, count in sizes.items():
