@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+
+Result = TypeVar("Result", bound="Batch")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,24 @@ class Batch:
     def split(self, size: int) -> list[Self]:
         """Consecutive batches of at most `size` rows."""
         return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def updated(self, rows: Tensor, new: Self) -> Self:
+        """With `rows`, given as indices or as a mask, taken from `new`."""
+        changed = {
+            name: part.updated(rows, getattr(new, name))
+            if isinstance(part, Batch)
+            else part.index_put((rows,), getattr(new, name))
+            for name, part in self._parts().items()
+        }
+        return replace(self, **changed)
+
+    def grouped(self, key: Tensor, function: Callable[[Self], Result]) -> Result:
+        """`function` of the rows that share each value of `key` [B], put back in their order."""
+        groups = [(key == value).nonzero()[:, 0] for value in key.unique()]
+        if len(groups) == 1:
+            return function(self)
+        results = [function(self[rows]) for rows in groups]
+        return results[0].join(results)[torch.cat(groups).argsort()]
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:

@@ -1,7 +1,7 @@
 """From a scene to the light on a ray grid, before the PSF."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -17,6 +17,17 @@ from simlens.smooth_field import interpolated
 _ANTIALIAS = 0.4
 """Sources are smoothed by a Gaussian of this many ray spacings, since the rays cannot sample finer detail."""
 _DE_VAUCOULEURS = 7.669249
+RIPPLES = (
+    (0, 0.7, 1),
+    (0, 3, 0.1),
+    (1, 1.5, 0.1),
+    (2, 0.7, 1),
+    (2, 3, 0.15),
+    (3, 2, 0.05),
+    (4, 1.5, 0.15),
+    (6, 2, 0.03),
+)
+"""Of a real galaxy's light: angular order, radians per e-fold of radius, and relative size."""
 
 
 @dataclass(frozen=True)
@@ -139,3 +150,14 @@ def galaxy_light(light: LensLight, lens: Lens, grid: Grid) -> Tensor:
     profile = (squared.rsqrt().rsqrt().sqrt() * -_DE_VAUCOULEURS).exp_()
     peak = light.flux[:, None, None] * _DE_VAUCOULEURS**8 / (math.pi * math.factorial(8)) * (grid.spacing / radius) ** 2
     return grid.pixelate(profile) * peak
+
+
+def galaxy_structure(ripples: Tensor, lens: Lens, grid: Grid) -> Tensor:
+    """[B, H, W] factors on the galaxy's light, for the cosine and sine amplitudes [B, 2, n] of the `RIPPLES`."""
+    x, y = replace(grid, supersampling=1).axes(lens.x)
+    x, y = x - lens.x[:, None, None], y[:, None] - lens.y[:, None, None]
+    place = torch.stack([torch.atan2(y, x), (x**2 + y**2 + grid.pixel_scale**2).log() / 2], 1).flatten(2)
+    table = ripples.new_tensor(RIPPLES)
+    phase = table[:, :2] @ place + torch.atan2(ripples[:, 1], ripples[:, 0])[..., None]
+    amplitude = ripples.norm(dim=1) * table[:, 2] / math.sqrt(2)
+    return (amplitude[:, None] @ phase.cos_()).exp_().view(-1, grid.height, grid.width)

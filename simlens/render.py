@@ -35,6 +35,8 @@ class Systematics:
     """Each image's PSF differs from the instrument's by up to this fraction in size and ellipticity."""
     psf_error: Annotated[float, Field(ge=0, le=0.3)] = 0.0
     """The same again, but left out of the PSF that the observation states."""
+    galaxy_structure: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The lens galaxy's profile and shape depart from de Vaucouleurs's law by up to this, in log brightness."""
 
 
 class Renderer:
@@ -59,6 +61,11 @@ class Renderer:
         self.systematics = systematics or Systematics()
         self.dtype = torch.float64 if exact else torch.float32
         self.psf = instrument.kernel.to(self.device, self.dtype)
+
+    @property
+    def ideal(self) -> bool:
+        """Whether its images have an exact PSF, uncorrelated noise and no lens galaxy."""
+        return self.systematics == Systematics() and not self.keep_lens_light
 
     def image(self, scene: Scene) -> Tensor:
         """[B, H, W] noiseless lensed sources in e⁻/s, after the PSF and without the lens galaxy."""
@@ -106,7 +113,9 @@ class Renderer:
         size = max(1, _RAYS_PER_CHUNK[self.device.type] // rays)
         return [slice(start, start + size) for start in range(0, len(scene), size)]
 
-    def _expose(self, scene: Scene, psf: Tensor, target: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def _expose(
+        self, scene: Scene, psf: Tensor, target: Tensor | None = None, ripples: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Noiseless lensed source and lens galaxy, and the factor on the source's flux that meets `target`."""
         plan, grid = Plan.of(scene, self.exact), self.grid
         scene = scene.to(self.device, self.dtype)
@@ -117,9 +126,12 @@ class Renderer:
 
         galaxy = torch.zeros_like(arcs)
         if scene.light is not None:
+            galaxy = ray_tracing.galaxy_light(scene.light, scene.lens, grid)
+            if ripples is not None:
+                galaxy = galaxy * ray_tracing.galaxy_structure(ripples, scene.lens, grid)
             # The galaxy goes on beyond the frame, so its light spills in as well as out.
             margin = psf.shape[-1] // 2 + 1
-            padded = functional.pad(ray_tracing.galaxy_light(scene.light, scene.lens, grid), [margin] * 4, "replicate")
+            padded = functional.pad(galaxy, [margin] * 4, "replicate")
             galaxy = convolve(padded, psf)[:, margin:-margin, margin:-margin]
         if target is None:
             return arcs, galaxy, torch.ones_like(scene.source.flux)
@@ -133,14 +145,17 @@ class Renderer:
         self, scene: Scene, keys: Sequence[Sequence[int]] | None, target: Tensor | None
     ) -> tuple[Observation, Tensor]:
         stated_psf = true_psf = self.psf
+        ripples = None
         if keys is not None:
-            noise, distortions = self._draw(keys)
+            noise, distortions, shapes = self._draw(keys)
+            if structure := self.systematics.galaxy_structure:
+                ripples = structure * shapes
             variation, error = self.systematics.psf_variation, self.systematics.psf_error
             if variation:
                 stated_psf = true_psf = distorted(self.psf.expand(len(scene), -1, -1), variation * distortions[:, 0])
             if error:
                 true_psf = distorted(stated_psf.expand(len(scene), -1, -1), error * distortions[:, 1])
-        arcs, galaxy, factor = self._expose(scene, true_psf, target)
+        arcs, galaxy, factor = self._expose(scene, true_psf, target, ripples)
         counts = arcs + galaxy
         if keys is not None:
             counts = counts.addcmul_(noise, self.instrument.variance(counts).sqrt_())
@@ -158,18 +173,20 @@ class Renderer:
         )
         return observation, factor
 
-    def _draw(self, keys: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-        """Unit noise and PSF distortions, drawn on the host so that every device gives the same mock."""
+    def _draw(self, keys: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor]:
+        """Unit noise, PSF distortions and galaxy ripples, drawn on the host so that every device gives one mock."""
         correlation = self.systematics.noise_correlation
         border = 2 if correlation else 0
         white = np.empty((len(keys), self.grid.height + border, self.grid.width + border), np.float32)
-        distortions = np.empty((len(keys), 2, 3))
+        distortions, ripples = np.empty((len(keys), 2, 3)), np.empty((len(keys), 2, len(ray_tracing.RIPPLES)))
         for i, key in enumerate(keys):
             random = np.random.default_rng(key)
             distortions[i] = random.uniform(-1, 1, (2, 3))
             random.standard_normal(dtype=np.float32, out=white[i])
+            ripples[i] = random.uniform(-1, 1, ripples.shape[1:])
         noise = self._upload(torch.from_numpy(white))
         return (
             correlated(noise, correlation) if correlation else noise,
             self._upload(torch.from_numpy(distortions)),
+            self._upload(torch.from_numpy(ripples)),
         )
