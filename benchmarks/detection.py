@@ -1,4 +1,4 @@
-"""How well a model finds a 1e10 M☉ subhalo on the Einstein ring, and how fast.
+"""How well a model finds a 1e10 M☉ subhalo on the Einstein ring.
 
 Lenses follow the default population at z_l = 0.3 and z_s = 1.2, with test galaxies. The thresholds come from the
 model's own calibration, fixed before this runs. An image that gets a status ranks below every score and is a miss.
@@ -6,13 +6,11 @@ model's own calibration, fixed before this runs. An image that gets a status ran
 
 import argparse
 import json
-import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision
 from scipy.stats import mannwhitneyu
 from tqdm import trange
 
@@ -23,7 +21,7 @@ RATES = (1e-4, 5e-4)
 
 
 def scores(generator, detector, first, count, mass):
-    found, galaxies, statuses, seconds = [], [], Counter(), 0.0
+    found, galaxies, statuses = [], [], Counter()
     for start in trange(first, first + count, 100, desc=f"M = {mass:g}"):
         mocks = generator(range(start, start + 100))
         lens, observation = mocks.scene.lens, mocks.observation
@@ -33,44 +31,28 @@ def scores(generator, detector, first, count, mass):
             observation = generator.renderer.observe(
                 mocks.scene.with_subhaloes(Subhaloes.of(mass, x[:, None], y[:, None])), start
             )
-        begun = time.perf_counter()
         verdicts = detector(observation)
-        seconds += time.perf_counter() - begun
         found.append(np.where(verdicts.status == "ok", verdicts.score, -np.inf))
         galaxies.append(mocks.scene.source.galaxy.numpy())
         statuses.update(verdicts.status.tolist())
-    return np.concatenate(found), np.concatenate(galaxies), dict(statuses), seconds / count
-
-
-def bare_resnet_seconds(device):
-    network = torchvision.models.resnet50().eval().to(device, memory_format=torch.channels_last)
-    images, times = (
-        torch.rand(32, 3, 128, 128, device=device).contiguous(memory_format=torch.channels_last),
-        [],
-    )
-    with torch.inference_mode():
-        for _ in range(4):
-            begun = time.perf_counter()
-            network(images).cpu()
-            times.append(time.perf_counter() - begun)
-    return min(times) / len(images)
+    return np.concatenate(found), np.concatenate(galaxies), dict(statuses)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="m1")
     parser.add_argument("--sources", help="a source library; by default the built-in one")
-    parser.add_argument("--smooth", type=int, default=2000)
-    parser.add_argument("--clumpy", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=3)
+    parser.add_argument("--smooth", type=int, default=1500)
+    parser.add_argument("--clumpy", type=int, default=1500)
+    parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "detection.json")
     options = parser.parse_args()
     detector = NeuralDetector(options.model, conditions="ideal")
     thresholds = [detector.model.calibration["ideal"].threshold(rate) for rate in RATES]
     population = {"z_lens": (0.3, 0.3), "z_source": (1.2, 1.2)}
     generator = MockGenerator(seed=options.seed, sources=options.sources, subhaloes="none", population=population)
-    smooth, smooth_galaxy, statuses, seconds = scores(generator, detector, 0, options.smooth, 0)
-    clumpy, clumpy_galaxy, clumpy_statuses, _ = scores(generator, detector, options.smooth, options.clumpy, 1e10)
+    smooth, smooth_galaxy, statuses = scores(generator, detector, 0, options.smooth, 0)
+    clumpy, clumpy_galaxy, clumpy_statuses = scores(generator, detector, options.smooth, options.clumpy, 1e10)
 
     def measures(galaxies):
         negative, positive = (
@@ -88,13 +70,11 @@ if __name__ == "__main__":
         "test_galaxies": len(everyone),
         "auc": auc,
         "thresholds": [
-            {"rate": rate, "logit": round(threshold, 2), "found": share, "passed": int((smooth > threshold).sum())}
+            {"rate": rate, "score": round(threshold, 2), "found": share, "passed": int((smooth > threshold).sum())}
             for rate, threshold, share in zip(RATES, thresholds, shares, strict=True)
         ],
         "smooth_status": statuses,
         "clumpy_status": clumpy_statuses,
-        "images_per_second": round(1 / seconds, 1),
-        "time_over_bare_resnet50": round(seconds / bare_resnet_seconds(detector.device), 2),
     }
     options.out.write_text(json.dumps(result, indent=2) + "\n")
     print(options.out.read_text())

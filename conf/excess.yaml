@@ -5,5 +5,5 @@
 #
 #   lenses=N or input=CATALOGUE   which lenses     half_mode_masses=[8,9,10]   warm experiments
 #   trials=3000   detector calls over all          cutoffs=[8,9,10]            CDM without its light haloes
-#   calls=400     detector calls per map           f_sub=0.01, model=m1, preset=quick|full
+#   calls=400     detector calls per map           f_sub=0.01, model=m1|m2|m3, preset=quick|full
 defaults: [base, preset: quick, _self_]

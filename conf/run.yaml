@@ -6,5 +6,5 @@
 #
 #   lenses=N     how many                     log_m_hm=9   the survey's truth
 #   calls=400    detector calls per map       f_sub=0.01   the mass fraction in subhaloes
-#   trials=3000  population trials            model=m1     a shipped model or a file
+#   trials=3000  population trials            model=m2     by default, to suit the lenses
 defaults: [base, preset: quick, _self_]

@@ -3,6 +3,6 @@
 #   simlens sensitivity lenses=8
 #   simlens sensitivity input=catalogue.h5 lenses=20 haloes.concentration_factor=3
 #
-#   lenses=N or input=CATALOGUE   which lenses     model=m1                   a shipped model or a file
+#   lenses=N or input=CATALOGUE   which lenses     model=m1|m2|m3|FILE        by default, to suit the lenses
 #   calls=400   detector calls per map             false_positive_rate=1e-4   sets the threshold
 defaults: [base, _self_]

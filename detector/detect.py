@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby, islice
@@ -13,7 +14,7 @@ import numpy as np
 from detector.detection_table import write_detections
 from detector.detections import Detections, Detector
 from detector.neural.candidates import plot_candidates
-from detector.neural.detector import NeuralDetector, ThresholdSettings
+from detector.neural.detector import REAL_MULTIPOLES, NeuralDetector, ThresholdSettings, suited_model
 from detector.tally import Tally
 from simlens.catalogue import Catalogue, is_catalogue
 from simlens.errors import InputError
@@ -21,7 +22,6 @@ from simlens.generator import Seed
 from simlens.grid import PIXELS_PER_SHARD
 from simlens.lens_table import LensRow, read_lens_table
 from simlens.observation import Observation
-from simlens.render import Systematics
 from simlens.runs import Arrays, RunSettings, open_run
 from simlens.settings import PathText, parse, settings
 
@@ -39,8 +39,8 @@ def detect(**keys: Any) -> Path:
     """Score every image of `input` and give the path of `detections.csv`. Keywords: `DetectSettings`."""
     config = parse(DetectSettings, keys)
     images = _Mocks(config.input) if is_catalogue(config.input) else _Cutouts(config.input)
-    detector = NeuralDetector.of(config, config.device, images.ideal)
-    with open_run("detect", config, [Path(config.input), *images.files, config.model_file()]) as run:
+    detector = NeuralDetector.of(config, config.device, images.ideal, images.suited)
+    with open_run("detect", config, [Path(config.input), *images.files, detector.path]) as run:
         path = run.path / "detections.csv"
         if not run.finished(path.name):
             tally, shards = Tally(), run.shards("images", images.count, images.shard, partial(images.score, detector))
@@ -62,7 +62,8 @@ class _Mocks:
     def __init__(self, path: str) -> None:
         self.catalogue = Catalogue(path)
         self.count, self.shard = len(self.catalogue), self.catalogue.instrument.grid.images_per_shard
-        self.ideal = self.catalogue.config.systematics == Systematics()
+        self.ideal = self.catalogue.renderer("cpu").ideal
+        self.suited = suited_model(self.catalogue.instrument.pixel_scale, self.catalogue.config.multipoles)
         self.files: list[Path] = []
 
     def one(self, row: int) -> tuple[str, Observation]:
@@ -82,6 +83,14 @@ class _Cutouts:
     def __init__(self, path: str) -> None:
         self.rows = read_lens_table(path)
         self.count, self.files = len(self.rows), sorted({file for row in self.rows for file in row.files})
+
+    @property
+    def suited(self) -> str:
+        """By the first row that can be read."""
+        for row in self.rows:
+            with suppress(InputError):
+                return suited_model(float(row.load().pixel_scale), REAL_MULTIPOLES)
+        return "m2"
 
     def one(self, row: int) -> tuple[str, Observation]:
         return f"{self.rows[row].name} {self.rows[row].band}", self.rows[row].load()

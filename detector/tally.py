@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from detector.detections import OK
 from simlens.runs import Arrays
 
-_SCORES = np.linspace(-20, 40, 1201)
+_SCORES = np.linspace(-20, 40, 6001)
 _LOG_MASSES = np.arange(7, 11.6, 0.5)
 _CANDIDATES = 6
 
@@ -72,10 +72,13 @@ class Tally:
         figure = Figure(figsize=(4.5 * count, 3.8), layout="constrained")
         panels = iter(figure.subplots(1, count, squeeze=False)[0])
         axes = next(panels)
-        axes.stairs(self._scores[0].reshape(-1, 20).sum(1), _SCORES[::20], fill=True)
+        counts, edges = self._scores[0].reshape(-1, 25).sum(1), _SCORES[::25]
+        shown = np.append(edges[:-1][counts > 0], threshold)
+        axes.stairs(counts, edges, fill=True)
+        axes.set_xlim(shown.min() - 1, shown.max() + 1)
         axes.axvline(threshold, color="k", ls="--", label=f"Threshold: {self.detected:,} detected")
         axes.set_yscale("symlog", linthresh=1)
-        axes.set(xlabel="Score (logit)", ylabel=f"Images ({self.status[OK]:,} of {self.status.total():,} scored)")
+        axes.set(xlabel="Score", ylabel=f"Images ({self.status[OK]:,} of {self.status.total():,} scored)")
         axes.legend()
         if roc is not None:
             axes = next(panels)

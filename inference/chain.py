@@ -40,7 +40,7 @@ def run(**keys: Any) -> Path:
     config = parse(ChainSettings, keys)
     sample, detector = config.prepare()
     truth = MassFunction(config.f_sub, config.log_m_hm)
-    with open_run("run", config, config.input_files()) as folder:
+    with open_run("run", config, [*config.input_files(), detector.path]) as folder:
         if folder.finished("report.html"):
             return folder.path / "report.html"
         shown = _observe_survey(folder, sample, detector, truth)
@@ -55,7 +55,7 @@ def run(**keys: Any) -> Path:
         outlooks = [Outlook.simulate(exposure, lenses, truth, factor, random) for lenses in _LARGER_SURVEYS]
         summary = {
             "truth": {"log_m_hm": truth.log_m_hm, "f_sub": truth.f_sub},
-            "detector": {"model": config.model, **detector.summary()},
+            "detector": detector.summary(),
             "posterior": inferred,
             "larger_surveys": [outlook.summary() for outlook in outlooks],
             "excess": excess.summary(),

@@ -61,7 +61,7 @@ def sensitivity(**keys: Any) -> Path:
     """Map each lens and give the path of `sensitivity.fits`. Keywords: `MapSettings`."""
     config = parse(MapSettings, keys)
     sample, detector = config.prepare()
-    with open_run("sensitivity", config, config.input_files()) as run:
+    with open_run("sensitivity", config, [*config.input_files(), detector.path]) as run:
         if not run.finished("sensitivity.fits"):
             run.save_summary(describe_maps(make_maps(run, sample, detector, config.calls), config.f_sub))
         return run.path / "sensitivity.fits"
@@ -71,7 +71,7 @@ def excess(**keys: Any) -> Path:
     """Map each lens, run the population trials and give the path of `excess.csv`. Keywords: `ExcessSettings`."""
     config = parse(ExcessSettings, keys)
     sample, detector = config.prepare()
-    with open_run("excess", config, config.input_files()) as run:
+    with open_run("excess", config, [*config.input_files(), detector.path]) as run:
         if not run.finished("excess.csv"):
             maps = make_maps(run, sample, detector, config.calls)
             measured, pseudo = run_trials(run, sample, detector, maps, config)

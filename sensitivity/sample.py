@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import Field
 
 from detector.detections import OK, Detections, Detector
-from detector.neural.detector import NeuralDetector, ThresholdSettings
+from detector.neural.detector import NeuralDetector, ThresholdSettings, suited_model
 from simlens.catalogue import Catalogue, is_catalogue
 from simlens.errors import InputError
-from simlens.generator import MockGenerator, MockSettings, SkySettings, Stream, fields_of, mock_name
+from simlens.generator import MockGenerator, SkySettings, Stream, fields_of, mock_name
 from simlens.mass_function import MassFunction
-from simlens.render import Renderer, Systematics
+from simlens.render import Renderer
 from simlens.runs import RunSettings
 from simlens.scene import Scene
 from simlens.settings import PathText, settings
@@ -33,24 +33,22 @@ class SampleSettings(SkySettings, ThresholdSettings, RunSettings):
     """A catalogue, which then decides the lenses and how they are observed."""
 
     def input_files(self) -> list[Path]:
-        return [
-            *super().input_files(),
-            self.model_file(),
-            *([] if self.input is None else [Path(self.input)]),
-        ]
+        return [*super().input_files(), *([] if self.input is None else [Path(self.input)])]
 
     def prepare(self) -> tuple["LensSample", NeuralDetector]:
         sample = LensSample.drawn(self) if self.input is None else LensSample.stored(self, self.input)
-        detector = NeuralDetector.of(self, self.device, sample.renderer.systematics == Systematics())
-        if sample.scene.lens.multipole_amplitude.max() > (allowed := detector.model.fit.multipoles):
+        multipoles = float(sample.scene.lens.multipole_amplitude.max())
+        suited = suited_model(sample.renderer.grid.pixel_scale, multipoles)
+        detector = NeuralDetector.of(self, self.device, sample.renderer.ideal, suited)
+        if multipoles > (allowed := detector.model.fit.multipoles):
             raise InputError(
-                f"model={self.model} allows multipoles up to {allowed:g}, and would take these lenses' for subhaloes: "
-                "`simlens train multipoles=…` makes one that allows more."
+                f"model={detector.name} allows multipoles up to {allowed:g}, and would take these lenses' for "
+                "subhaloes: m2 allows 0.01, m3 0.03, and `simlens train multipoles=…` makes others."
             )
         status = sample.examine(detector, sample.scene[:_DEFAULT_LENSES], np.random.default_rng(self.seed)).status
         if OK not in status:
             raise InputError(
-                f"model={self.model} cannot judge these lenses ({status[0]}): `simlens train` makes one that can."
+                f"model={detector.name} cannot judge these lenses ({status[0]}): `simlens train` makes one that can."
             )
         return sample, detector
 
@@ -85,22 +83,14 @@ class LensSample:
                 f"input={path} is not a catalogue (.h5). Maps need a lens's true model, which only mocks have."
             )
         catalogue = Catalogue(path)
-        own, usual, stored = (fields_of(c, SkySettings) for c in (config, MockSettings(), catalogue.config))
-        if clash := [key for key in own if key not in ("seed", "haloes") and own[key] not in (usual[key], stored[key])]:
-            raise InputError(f"{clash[0]} cannot be set together with input=: the catalogue decides it.")
+        catalogue.sky(config, SkySettings(), free=("seed", "haloes"))
         rows = range(config.lenses or len(catalogue))
         if len(rows) > min(len(catalogue), 10_000):
             raise InputError(
                 f"{path} holds {len(catalogue):,} lenses: set lenses= to at most {min(len(catalogue), 10_000):,}."
             )
         scene = catalogue.scene(rows).with_subhaloes(None)
-        keep = catalogue.config.lens_light == "present"
-        renderer = Renderer(
-            catalogue.instrument,
-            config.device,
-            keep_lens_light=keep,
-            systematics=catalogue.config.systematics,
-        )
+        renderer = catalogue.renderer(config.device)
         haloes = catalogue.config.haloes if config.haloes == HaloSettings() else config.haloes
         hosts = Host.all_of(scene, catalogue.hubble_constant)
         return cls(catalogue.names(rows), scene, hosts, renderer, haloes, catalogue.cosmology, config.seed)

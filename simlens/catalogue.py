@@ -14,10 +14,11 @@ from torch import Tensor
 from simlens import mass_function
 from simlens.cosmology import Geometry
 from simlens.errors import InputError
-from simlens.generator import MockGenerator, Mocks, MockSettings, mock_name
+from simlens.generator import MockGenerator, Mocks, MockSettings, SkySettings, fields_of, mock_name
 from simlens.grid import to_pixel
 from simlens.instrument import Instrument
 from simlens.observation import Observation
+from simlens.render import Renderer
 from simlens.runs import Arrays
 from simlens.scene import Lens, LensLight, Scene, Source, Subhaloes
 from simlens.settings import parse
@@ -124,6 +125,19 @@ class Catalogue:
 
     def __len__(self) -> int:
         return self._length
+
+    def renderer(self, device: str | None) -> Renderer:
+        """One that observes as the catalogue's did."""
+        keep = self.config.lens_light == "present"
+        return Renderer(self.instrument, device, keep_lens_light=keep, systematics=self.config.systematics)
+
+    def sky(self, config: SkySettings, usual: SkySettings, free: tuple[str, ...]) -> dict[str, Any]:
+        """The sky's keys, but for the `free` ones. `config` must give them these values, or the `usual` ones."""
+        own, stored = fields_of(config, SkySettings), fields_of(self.config, SkySettings)
+        stored = {key: value for key, value in stored.items() if key not in free}
+        if clash := [key for key in stored if own[key] not in (getattr(usual, key), stored[key])]:
+            raise InputError(f"{clash[0]} cannot be set together with input=: the catalogue decides it.")
+        return stored
 
     def names(self, rows: range) -> list[str]:
         return [mock_name(self.config, i) for i in rows]

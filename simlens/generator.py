@@ -43,6 +43,7 @@ class Stream(IntEnum):
     TRIAL = 5
     SURVEY = 6
     CHAIN = 7
+    NEIGHBOUR = 8
 
 
 @settings

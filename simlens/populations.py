@@ -82,9 +82,9 @@ LIMITS = {
         slope=(1.7, 2.3),
         shear=(0.0, 0.1),
         centre_offset=(0.0, 0.15),
-        source_offset=(0.0, 0.3),
+        source_offset=(0.0, 0.5),
         source_radius=(0.03, 0.8),
-        signal_to_noise=(40, 400),
+        signal_to_noise=(40, 700),
     ),
 }
 

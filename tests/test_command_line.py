@@ -65,8 +65,10 @@ def test_help_loads_no_heavy_library():
         (["mock", "sources=missing.h5"], "missing.h5"),
         (["run", "preset=slow"], "quick"),
         (["run", "model=m9"], "shipped model"),
-        (["run", "instrument=euclid_vis", "lenses=1"], "pixel_scale_not_validated"),
-        (["sensitivity", "instrument=euclid_vis", "lenses=1"], "pixel_scale_not_validated"),
+        (["run", "instrument=euclid_vis", "model=m1", "lenses=1"], "pixel_scale_not_validated"),
+        (["sensitivity", "multipoles=0.03", "model=m2", "lenses=1"], "allows multipoles up to 0.01"),
+        (["train", "detector=papr"], "paper"),
+        (["train", "trainer.devices=200"], "two images a batch"),
         (["detect"], "give input="),
         (["detect", "input=missing.csv"], "missing.csv"),
     ],
@@ -84,6 +86,16 @@ def test_awkward_paths_and_sweeps(simlens):
     first, second = simlens("mock", "n=1", "--multirun", "seed=0,1")
     assert [Catalogue(path).config.seed for path in (first, second)] == [0, 1]
     assert simlens("mock", "n=1") == [first]
+
+
+def test_a_training_sweep_makes_a_run_for_each_value_and_resumes_it(simlens):
+    sizes = [f"images.{stage}=16" for stage in ("training", "validation", "calibration", "real_calibration")]
+    keys = "train", "start_from=euclid_m2", "instrument=euclid_vis", "trainer.max_epochs=1", *sizes
+    first, second = (
+        line for line in simlens(*keys, "--multirun", "trainer.learning_rate=1e-4,1e-3") if line.endswith("model.pt")
+    )
+    assert first != second
+    assert simlens(*keys, "trainer.learning_rate=1e-3") == [second]
 
 
 def test_a_library_from_the_command_line_feeds_mocks(simlens, tmp_path, library):

@@ -8,24 +8,38 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from torchvision.models.resnet import Bottleneck, resnet50
 
 from detector.detect import detect
 from detector.neural.calibration import Calibration, nominal_logit
 from detector.neural.detector import NeuralDetector
 from detector.neural.model import model_path
-from detector.neural.resnet import ResNet50
-from simlens import Catalogue, InputError, MockGenerator, Renderer, Subhaloes
+from detector.neural.networks import NETWORKS
+from detector.neural.supply import with_neighbours
+from simlens import Catalogue, InputError, LensLight, MockGenerator, Renderer, Subhaloes
 from simlens.commands import mock
-from simlens.lens_table import write_lens_table
+from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.psf import distorted
 from simlens.tables import read_table
 
 NEARBY = {"z_lens": (0.3, 0.3), "z_source": (1.2, 1.2)}
+SHIPPED = {"m1": (0, "hst_acs"), "m2": (0.01, "hst_acs"), "m3": (0.03, "hst_acs"), "euclid_m2": (0.01, "euclid_vis")}
+
+
+def seeded_scores(name, device):
+    """Half of the 32 mocks hold their lens galaxy."""
+    sky = dict(zip(("multipoles", "instrument"), SHIPPED[name], strict=True))
+    haloes = {"v_max": (50, 158), "r_max": (1.5, 12), "distance": (0.5, 1.5)}
+    halves = [
+        MockGenerator(device=device, seed=seed, subhaloes="training", training=haloes, lens_light=light, **sky)(16)
+        for seed, light in ((5, "subtracted"), (6, "present"))
+    ]
+    return np.concatenate([NeuralDetector(name, device=device)(half.observation).score for half in halves])
 
 
 @pytest.fixture(scope="module")
 def detector(device):
-    return NeuralDetector(device=device, conditions="ideal")
+    return NeuralDetector("m1", device=device, conditions="ideal")
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +62,36 @@ def on_the_ring(scene, mass):
     return scene.with_subhaloes(Subhaloes.of(mass, x[:, None], y[:, None]))
 
 
-def test_the_network_has_50_layers_and_its_file_is_small():
-    network = ResNet50(16)
-    blocks = [layer for layer in network.trunk if type(layer).__name__ == "Bottleneck"]
-    assert 1 + 3 * len(blocks) + 1 == 50
-    assert model_path("m1").stat().st_size < 10e6
+def test_both_networks_have_50_layers_and_torchvisions_size_at_full_width():
+    def blocks(network):
+        return [layer for layer in network.modules() if isinstance(layer, Bottleneck)]
+
+    def weights(layers):
+        return sum(weight.numel() for layer in layers for weight in layer.parameters())
+
+    reference = blocks(resnet50())
+    for kind in NETWORKS.values():
+        assert 1 + 3 * len(blocks(kind(8))) + 1 == 50
+        assert weights(blocks(kind(64))[1:]) == weights(reference[1:])
 
 
-def test_the_scores_of_seeded_mocks_are_pinned(device, detector):
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_scores_of_seeded_mocks_are_pinned(device, name):
     """A change to the fit that moves these needs new weights, not new numbers here."""
-    pinned = json.loads((Path(__file__).parent / "pinned_scores.json").read_text())
-    scores = detector(MockGenerator(device=device, seed=5, subhaloes="training")(32).observation).score
-    # About one fit in ten is unsettled enough to amplify rounding, which differs between machines.
-    assert np.nanmedian(np.abs(scores - np.array(pinned, float))) < 0.05
-    assert np.count_nonzero(~np.isclose(scores, np.array(pinned, float), atol=0.3, equal_nan=True)) <= 4
+    pinned = np.array(json.loads((Path(__file__).parent / "pinned_scores.json").read_text())[name], float)
+    scores = seeded_scores(name, device)
+    # A fit that has not settled amplifies rounding, which differs between machines.
+    assert np.count_nonzero(~np.isclose(scores, pinned, atol=0.05, equal_nan=True)) <= 3
+    assert np.nanmax(pinned) > NeuralDetector(name).threshold
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_model_is_small_and_fully_calibrated(name):
+    model = NeuralDetector(name).model
+    assert model_path(name).stat().st_size < 4e6
+    assert (model.fit.multipoles, model.config["instrument"]) == SHIPPED[name]
+    assert model.calibration["ideal"].lenses == 50_000
+    assert model.calibration["real"].lenses >= 5_000
 
 
 def test_subhaloes_are_told_from_smooth_lenses_and_zero_masses_are_not(device, detector, mocks, hst):
@@ -80,7 +110,7 @@ def test_subhaloes_are_told_from_smooth_lenses_and_zero_masses_are_not(device, d
 
 
 def test_the_blind_fit_finds_the_einstein_radius(detector, mocks):
-    fitted = detector.model.score(mocks.observation)[2].parameters[:, 0].exp().cpu() * 0.05
+    fitted = detector.model.score(mocks.observation)[2].features.estimate.parameters[:, 0].exp().cpu() * 0.05
     assert ((fitted / mocks.scene.lens.einstein_radius - 1).abs() < 0.05).sum() >= 57
 
 
@@ -129,7 +159,6 @@ def test_what_the_model_is_not_validated_for_gets_a_status(detector, clumpy):
     for changes, status in (
         ({"pixel_scale": 2 * observation.pixel_scale}, "pixel_scale_not_validated"),
         ({"psf": torch.ones_like(observation.psf) / 21**2}, "psf_not_validated"),
-        ({"has_lens_light": ~observation.has_lens_light}, "lens_light_present"),
         ({"image": sky, "noise": noise}, "signal_to_noise_too_low"),
         ({"image": 0 * sky}, None),
         ({"mask": ~observation.mask}, "signal_to_noise_too_low"),
@@ -163,11 +192,11 @@ def test_galaxies_that_are_no_lenses_are_never_detections(device, detector, mock
 def test_a_psf_broader_than_stated_gives_no_detection(device, mocks, hst):
     broader = distorted(hst.kernel[None], torch.tensor([[0.1, 0, 0]]))[0]
     observation = Renderer(replace(hst, psf=broader.tolist()), device).observe(mocks.scene)
-    assert not NeuralDetector(device=device)(replace(observation, psf=mocks.observation.psf)).detected.any()
+    assert not NeuralDetector("m1", device=device)(replace(observation, psf=mocks.observation.psf)).detected.any()
 
 
 def test_the_tail_fit_recovers_an_exponential_rate():
-    calibration = Calibration.of(np.append(np.random.default_rng(0).exponential(0.8, 99_000), np.full(1000, np.nan)))
+    calibration = Calibration.of(np.append(np.random.default_rng(0).exponential(0.8, 297_000), np.full(3000, np.nan)))
     for rate in (0.02, 1e-3, 1e-5):
         assert calibration.threshold(rate) == pytest.approx(-0.8 * np.log(rate / 0.99), rel=0.04)
         assert calibration.rate(calibration.threshold(rate)) == pytest.approx(rate)
@@ -176,7 +205,7 @@ def test_the_tail_fit_recovers_an_exponential_rate():
 
 def test_the_fingerprint_follows_the_threshold(device, detector):
     others = [
-        NeuralDetector(device=device, conditions="ideal", **keys)
+        NeuralDetector("m1", device=device, conditions="ideal", **keys)
         for keys in ({}, {"false_positive_rate": 0.01}, {"sigma": 5})
     ]
     assert [other.fingerprint == detector.fingerprint for other in others] == [True, False, False]
@@ -206,7 +235,7 @@ def test_a_catalogue_and_its_fits_cutouts_give_the_same_scores(device, tmp_path)
     header, *rows = table.read_text().splitlines()
     table.write_text("\n".join([header, rows[0].replace("=a", "lost").replace(".fits", "-gone.fits"), *rows]))
     from_catalogue, (lost, *from_table) = (
-        read_table(detect(input=path, out=tmp_path / path.stem, device=str(device)), ["name", "score"])
+        read_table(detect(input=path, model="m1", out=tmp_path / path.stem, device=str(device)), ["name", "score"])
         for path in (catalogue, table)
     )
     np.testing.assert_allclose(
@@ -223,6 +252,19 @@ def test_a_catalogue_and_its_fits_cutouts_give_the_same_scores(device, tmp_path)
     assert conditions == ["ideal", "real"]
 
 
+@pytest.mark.parametrize(
+    ("keys", "models"),
+    [({}, ["m1", "m2"]), ({"multipoles": 0.02}, ["m3", "m2"]), ({"instrument": "euclid_vis"}, ["euclid_m2"] * 2)],
+)
+def test_the_default_model_allows_the_multipoles_of_mocks_and_of_real_lenses(tmp_path, keys, models):
+    catalogue = mock(n=1, subhaloes="none", out=tmp_path / "mock", **keys)
+    table = write_lens_table(tmp_path / "cutouts", Catalogue(catalogue).observation(range(1)), ["a"])
+    folders = [detect(input=path, out=tmp_path / path.stem).parent for path in (catalogue, table)]
+    summaries = [json.loads((folder / "summary.json").read_text()) for folder in folders]
+    assert [summary["model"] for summary in summaries] == models
+    assert [summary["status"] for summary in summaries] == [{"ok": 1}] * 2
+
+
 def test_a_catalogue_is_measured_against_its_truth(tmp_path):
     heavy = {"v_max": (100, 158), "r_max": (2, 6), "distance": (0.8, 1.2)}
     catalogue = mock(n=24, subhaloes="training", training=heavy, population=NEARBY, out=tmp_path / "mock")
@@ -236,6 +278,35 @@ def test_a_catalogue_is_measured_against_its_truth(tmp_path):
     assert (tmp_path / "found" / "candidates.png").exists()
 
 
-def test_real_lenses_with_their_light_get_a_status(real_data, tmp_path):
-    rows = read_table(detect(input=real_data / "slacs" / "lenses.csv", out=tmp_path), ["status"])
-    assert [row.text("status") for row in rows] == ["lens_light_present"] * 17
+def test_the_lens_galaxy_is_subtracted_wherever_it_lies_in_a_mixed_batch(device, scene, hst, clumpy):
+    detector, (subtracted, place) = NeuralDetector(device=device), clumpy
+    galaxy = replace(scene, source=replace(scene.source, flux=0 * scene.source.flux), light=LensLight.of(1500, 1.0))
+    lit = Renderer(hst, device, keep_lens_light=True).observe(galaxy)
+    raw = replace(lit, image=lit.image + subtracted.image, noise=lit.noise.hypot(subtracted.noise))
+    moved = replace(raw, **{name: getattr(raw, name)[:, 14:, :-10] for name in ("image", "noise", "mask")})
+    mixed, alone = detector(type(raw).join([raw, subtracted, raw])), detector(moved)
+    assert mixed.detected.all()
+    assert alone.detected[0]
+    np.testing.assert_allclose(mixed.score[:2], [detector(raw).score[0], detector(subtracted).score[0]], atol=0.15)
+    np.testing.assert_allclose([alone.x_pixel[0], alone.y_pixel[0] + 14], place, atol=4)
+
+
+def test_a_bright_neighbour_is_no_subhalo(device):
+    generator = MockGenerator(device=device, seed=12, subhaloes="none", lens_light="present", multipoles=0.01)
+    crowded = with_neighbours(generator(24), generator, 1)
+    assert not NeuralDetector("m2", device=device)(crowded.observation).detected.any()
+
+
+def test_real_lenses_are_fitted_from_their_raw_cutouts(real_data):
+    """Einstein radii from Bolton et al. (2008). The two lenses left out have a bright neighbour that needs a mask."""
+    published = {"J0252": 1.04, "J0737": 1.0, "J0946": 1.38, "J0956": 1.33, "J1023": 1.41, "J1430": 1.52}
+    published |= {"J1627": 1.23, "J2238": 1.27, "J2300": 1.24}
+    model = NeuralDetector("m2").model
+    rows = [row for row in read_lens_table(real_data / "slacs" / "lenses.csv") if row.band == "F814W"]
+    fits = {row.name[:5]: model.score(row.load().to(next(model.finder.parameters()).device)) for row in rows}
+    for name, radius in published.items():
+        _, status, examination = fits[name]
+        assert status[0] == "ok", name
+        assert float(examination.features.estimate.parameters[0, 0].exp()) * 0.05 == pytest.approx(radius, rel=0.05), (
+            name
+        )

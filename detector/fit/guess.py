@@ -1,4 +1,4 @@
-"""Small networks that guess the smooth lens closely enough for the fit to converge from there."""
+"""A small network that guesses the smooth lens closely enough for the fit to converge from there."""
 
 from dataclasses import replace
 
@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from detector.fit import macro
 from detector.fit.pixels import Pixels
-from detector.fit.smooth import Restart
-from simlens.observation import Observation
 
+GUESSES = 4
 _SIZE, _SPACING = 48, 0.1
 """The network sees _SIZE² samples, _SPACING arcsec apart, about where the lens is expected."""
-_NEAR, _NEAR_ON_RESTART, LOCATOR_RANGE = 0.2, 0.35, 1.0
+_NEAR = 0.2
 """Arcsec from the middle of the image."""
 
 
@@ -30,8 +29,8 @@ def thumbnail(pixels: Pixels) -> Tensor:
     return torch.asinh(5 * image / (image.amax((1, 2), keepdim=True).abs() + 1e-6))[:, None]
 
 
-class Guesser(nn.Module):
-    """From a `thumbnail` to lens parameters, in standard deviations from the prior's mean."""
+class LensFinder(nn.Module):
+    """From a `thumbnail` to GUESSES sets of lens parameters, in standard deviations from the prior's mean."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,33 +53,24 @@ class Guesser(nn.Module):
                 nn.BatchNorm1d(outputs),
                 nn.SiLU(),
             ]
-        self.layers = nn.Sequential(*layers, nn.Linear(256, 8))
+        self.layers = nn.Sequential(*layers, nn.Linear(256, 8 * GUESSES))
 
     def forward(self, thumbnails: Tensor) -> Tensor:
-        return self.layers(thumbnails.contiguous(memory_format=torch.channels_last))
+        return self.layers(thumbnails.contiguous(memory_format=torch.channels_last)).unflatten(1, (GUESSES, 8))
 
+    def locate(self, pixels: Pixels) -> tuple[Pixels, Tensor]:
+        """The images, with where each lens is expected, and [B, GUESSES + 1, 8] starts for a fit, likeliest first."""
+        first, moved = self._guess(pixels, turned=True)[:, :1], torch.zeros_like(pixels.centre[:, :1], dtype=torch.bool)
+        if pixels.galaxy is None:
+            # Near the middle, the middle itself is the better estimate.
+            moved = first[..., 4:6].norm(dim=2) * pixels.pixel_scale[:, None] > _NEAR
+            pixels = replace(pixels, centre=first[:, 0, 4:6] * moved)
+        second = self._guess(pixels, turned=False)
+        return pixels, torch.cat([second[:, :1].lerp(first, 0.5 * ~moved[..., None]), second[:, 1:], first], 1)
 
-class LensFinder(nn.Module):
-    """Two guessers. One, trained on lenses far from the middle, says where the other is to look."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.locator, self.guesser = Guesser(), Guesser()
-
-    def forward(self, observation: Observation, restart: Restart | None = None) -> tuple[Pixels, Tensor]:
-        """The images, with where each lens is expected, and [B, 8] parameters for `fit_smooth` to start from."""
-        pixels = Pixels.of(observation)
-        centre = _guess(self.locator, pixels)[:, 4:6]
-        # Near the middle, the middle itself is the better estimate. A restart gives it a second chance.
-        moved = centre.norm(dim=1) * pixels.pixel_scale > (_NEAR if restart is None else _NEAR_ON_RESTART)
-        pixels = replace(pixels, centre=centre * moved[:, None])
-        start = _guess(self.guesser, pixels)
-        if restart is not None:
-            start[:, 2:4] *= restart.ellipticity
-            start[:, 6:8] *= restart.shear
-        return pixels, start
-
-
-def _guess(network: Guesser, pixels: Pixels) -> Tensor:
-    mean, width = macro.prior(pixels.pixel_scale, 0, pixels.centre)
-    return mean + width * network(thumbnail(pixels))
+    def _guess(self, pixels: Pixels, turned: bool) -> Tensor:
+        """Turning the picture upside down gives errors of its own, and changes nothing but the sign of the centre."""
+        mean, width = macro.prior(pixels.pixel_scale, 0, pixels.centre)
+        if turned:
+            width[:, 4:6] *= -1
+        return mean[:, None] + width[:, None] * self(thumbnail(pixels).flip((2, 3) if turned else ()))

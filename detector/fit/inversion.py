@@ -5,39 +5,27 @@ below have that length: the P whitened data, then the E rows of the prior.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 
-@dataclass(frozen=True)
-class Basis:
-    """Each of P cells has the brightness Σ_k weight[k] · source[index[k]]. Both are [B, k, P]."""
+def node_images(lensing: Tensor, blur: Tensor) -> Tensor:
+    """Mᵀ = `lensing` @ `blur`, [B, nodes, P]: the data that each node gives.
 
-    index: Tensor
-    weight: Tensor
-    nodes: int
-
-    def at_nodes(self, source: Tensor) -> Tensor:
-        """`source` [B, nodes] at each entry of `index`."""
-        return source.gather(1, self.index.flatten(1)).view_as(self.index)
-
-    def to_nodes(self, values: Tensor) -> Tensor:
-        """The transposed operator: [B, P] to [B, nodes]."""
-        shares = (self.weight * values[:, None]).flatten(1)
-        return values.new_zeros(len(values), self.nodes).scatter_add_(1, self.index.flatten(1), shares)
-
-    def images(self, blur: Tensor) -> Tensor:
-        """Mᵀ, [B, nodes, P]: the data that each node gives. Only the rows of `blur` under a node are read."""
-        batch, per_cell, cells = self.index.shape
-        image = torch.arange(batch, device=blur.device)[:, None, None]
-        node, order = (self.index + image * self.nodes).mT.flatten().int().sort(stable=True)
-        starts = torch.searchsorted(node, torch.arange(batch * self.nodes, device=blur.device, dtype=node.dtype))
-        weights = self.weight.mT.flatten()[order]
-        rows = order.div(per_cell, rounding_mode="trunc")
-        summed = functional.embedding_bag(rows, blur.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
-        return summed.view(batch, self.nodes, cells)
+    Few cells lie under any node, so a CPU reads only their rows of `blur`. An accelerator just multiplies.
+    """
+    if not lensing.is_cpu:
+        return lensing @ blur
+    batch, nodes, cells = lensing.shape
+    entry = lensing.flatten().nonzero()[:, 0]
+    starts = torch.searchsorted(entry, torch.arange(batch * nodes) * cells)
+    rows = entry // (nodes * cells) * cells + entry % cells
+    weights = lensing.flatten()[entry]
+    summed = functional.embedding_bag(rows, blur.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
+    return summed.view(batch, nodes, -1)
 
 
 @dataclass(frozen=True)
@@ -48,9 +36,21 @@ class Prior:
     coefficient: Tensor
     nodes: int
 
+    def scaled(self, factor: float) -> Self:
+        """With `factor` times the precision."""
+        return type(self)(self.index, self.coefficient * factor**0.5, self.nodes)
+
+    def extended(self, count: int) -> Self:
+        """With `count` more unknowns, each of unit variance."""
+        index = torch.arange(self.nodes, self.nodes + count, device=self.index.device).expand(len(self.index), -1)
+        coefficient = functional.pad(self.coefficient, [0, count])
+        coefficient[:, 0, self.index.shape[1] :] = 1
+        return type(self)(torch.cat([self.index, index], 1), coefficient, self.nodes + count)
+
     def apply(self, sources: Tensor) -> Tensor:
         """D s: [B, V, nodes] to [B, V, E]."""
-        return (sources[:, :, self.index] * self.coefficient[:, None]).sum(2)
+        entries = sources.gather(2, self.index.flatten().expand(*sources.shape[:2], -1))
+        return (entries.unflatten(2, self.index.shape) * self.coefficient[:, None]).sum(2)
 
     def transposed(self, rows: Tensor) -> Tensor:
         """Dᵀ r: [B, V, E] to [B, V, nodes]."""
@@ -59,31 +59,41 @@ class Prior:
             2, self.index.flatten().expand_as(shares), shares
         )
 
-    def add_to(self, matrix: Tensor) -> Tensor:
-        """Add DᵀD to `matrix` [B, nodes, nodes], in place."""
+    def factorised(self, gram: Tensor) -> tuple[Tensor, Tensor]:
+        """The Cholesky factor of `gram` + DᵀD, [B, nodes, nodes], and where that failed."""
         entries = (self.coefficient[:, :, None] * self.coefficient[:, None]).flatten(1)
         places = (self.index[:, None] * self.nodes + self.index).flatten().expand_as(entries)
-        return matrix.flatten(1).scatter_add_(1, places, entries).view_as(matrix)
+        curvature = gram.flatten(1).scatter_add(1, places, entries).view_as(gram)
+        curvature.diagonal(dim1=1, dim2=2).mul_(1 + 16 * torch.finfo(gram.dtype).eps)
+        factor, info = torch.linalg.cholesky_ex(curvature.mT)
+        return factor, info != 0
 
 
 class Inversion:
     """AᵀA, factorised once, for solving and projecting any number of vectors."""
 
-    def __init__(self, images: Tensor, prior: Prior) -> None:
+    def __init__(self, images: Tensor, prior: Prior, gram: Tensor | None = None) -> None:
         self.images, self.prior = images, prior
-        curvature = prior.add_to(images @ images.mT)
-        curvature.diagonal(dim1=1, dim2=2).mul_(1 + 16 * torch.finfo(images.dtype).eps)
-        self.factor, info = torch.linalg.cholesky_ex(curvature)
-        self.failed = info != 0
+        self.gram = images @ images.mT if gram is None else gram
+        self.factor, self.failed = prior.factorised(self.gram)
 
-    def stacked(self, data: Tensor) -> Tensor:
-        """[B, V, P] data with zeros for the prior's rows."""
-        return functional.pad(data, [0, self.prior.index.shape[1]])
+    def under(self, prior: Prior) -> "Inversion":
+        """The same data and basis with another prior."""
+        return Inversion(self.images, prior, self.gram)
 
-    def solve(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """The best sources [B, V, nodes] for stacked `vectors`, and the stacked residuals that they leave."""
-        cells = self.images.shape[2]
-        pull = vectors[..., :cells] @ self.images.mT + self.prior.transposed(vectors[..., cells:])
+    def solve(self, data: Tensor, prior_rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The best sources [B, V, nodes] for `data` [B, V, P], and the stacked residuals that they leave."""
+        pull = data @ self.images.mT
+        if prior_rows is not None:
+            pull = pull + self.prior.transposed(prior_rows)
         half = torch.linalg.solve_triangular(self.factor, pull.mT, upper=False)
         sources = torch.linalg.solve_triangular(self.factor.mT, half, upper=True).mT
-        return sources, vectors - torch.cat([sources @ self.images, self.prior.apply(sources)], 2)
+        penalty = self.prior.apply(sources)
+        return sources, torch.cat(
+            [data - sources @ self.images, -penalty if prior_rows is None else prior_rows - penalty], 2
+        )
+
+    def log_occam_factor(self) -> Tensor:
+        """[B] the log evidence, less −χ²/2 and the noise's normalisation: ½ ln(det DᵀD / det AᵀA)."""
+        alone = self.prior.factorised(torch.zeros_like(self.gram))[0]
+        return (alone.diagonal(dim1=1, dim2=2) / self.factor.diagonal(dim1=1, dim2=2)).log().sum(1)

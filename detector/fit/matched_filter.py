@@ -15,7 +15,7 @@ from torch import Tensor
 from detector.fit.smooth import SmoothFit
 from simlens.profiles.haloes import NFW
 
-SIZE = 32
+SIZE = 24
 HALF_WIDTH = 2.0
 """Maps are SIZE² and reach this many Einstein radii from the fitted centre."""
 SPACING = 2 * HALF_WIDTH / SIZE
@@ -51,15 +51,14 @@ class Frame:
 def matched_filter(fit: SmoothFit, frame: Frame, scales: tuple[float, ...], probes: int) -> tuple[Tensor, Tensor]:
     """Significance and reach, each [B, scales, SIZE, SIZE], for NFW scale radii `scales` in Einstein radii.
 
-    Reach is the significance that a halo of M_max = π Σ_crit θ_E² would have, were the response linear.
+    Reach is the significance that a halo of M_max = π Σ_crit θ_E² would have, were the response linear. Both have a
+    relative error of 1 / sqrt(2 `probes`), which varies slowly over a map.
     """
-    count = fit.model.shape[1]
-    residuals = torch.cat([fit.residual[:, None, :count], fit.noise_residuals(probes)], 1)
+    residuals = torch.cat([fit.residual[:, None], fit.loose.noise_residuals(probes)], 1)
     pulls = (residuals @ fit.cells.blur.mT)[:, :, None] * (fit.gradient * fit.parameters[:, :1, None].exp())[:, None]
-    kernels = _kernels(scales, pulls.device)
     spectra = torch.fft.rfft2(frame.spread(pulls.flatten(1, 2)), (_PERIOD, _PERIOD)).unflatten(1, (-1, 2))
     significance, reach = [], []
-    for kernel in kernels:
+    for kernel in _kernels(scales, pulls.device):
         product = (spectra[:, :, 0] * kernel[0]).addcmul_(spectra[:, :, 1], kernel[1])
         response = torch.fft.irfft2(product)[..., :SIZE, :SIZE]
         reach.append(response[:, 1:].square().mean(1).sqrt() + 1e-6)
@@ -67,10 +66,24 @@ def matched_filter(fit: SmoothFit, frame: Frame, scales: tuple[float, ...], prob
     return torch.stack(significance, 1), torch.stack(reach, 1)
 
 
+def templates(fit: SmoothFit, places: Tensor, scales: Tensor) -> Tensor:
+    """[B, T, P] data from haloes at `places` [B, T, 2] with `scales` [T], in the units of the maps."""
+    radius = fit.parameters[:, :1, None].exp()
+    cells = (torch.stack([fit.cells.x, fit.cells.y], 1) - fit.parameters[:, 4:6, None]) / radius
+    offset = places[..., None] - cells[:, None]
+    pull = _pull(offset.square().sum(2), scales[:, None])
+    return (radius * pull * (offset * fit.gradient[:, None]).sum(2)) @ fit.cells.blur
+
+
+def _pull(squared_distance: Tensor, scale: Tensor) -> Tensor:
+    """A halo's deflection over the distance from it."""
+    squared_distance = squared_distance + 1e-8
+    return NFW().projected_mass(squared_distance.sqrt() / scale) / squared_distance
+
+
 @lru_cache(maxsize=8)
 def _kernels(scales: tuple[float, ...], device: torch.device) -> Tensor:
     axis = torch.fft.fftfreq(_PERIOD, 1 / (_PERIOD * SPACING), dtype=torch.float64)
     offset = torch.stack(torch.meshgrid(axis, axis, indexing="xy"))
-    squared = (offset**2).sum(0) + 1e-12
-    pull = NFW().projected_mass(squared.sqrt() / axis.new_tensor(scales)[:, None, None]) / squared
+    pull = _pull((offset**2).sum(0), axis.new_tensor(scales)[:, None, None])
     return torch.fft.rfft2((pull[:, None] * offset).float()).to(device)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from detector.fit.lens_light import Galaxy
+from simlens.batch import Batch
 from simlens.observation import Observation
 from simlens.psf import convolve
 
@@ -19,58 +21,63 @@ _LARGEST = 256
 
 
 @dataclass(frozen=True)
-class Pixels:
+class Pixels(Batch):
     """A batch of images in units of their own sky noise, padded to whole blocks."""
 
     image: Tensor
     weight: Tensor
     """Inverse variance; 0 where masked."""
-    x: Tensor
-    y: Tensor
+    shape: tuple[int, int]
+    """Height and width before the padding."""
     psf: Tensor
     pixel_scale: Tensor
     correlation: Tensor
     """[B] measured between adjacent pixels' noise."""
     centre: Tensor
     """[B, 2] where the lens is expected."""
+    galaxy: Tensor | None = None
+    """The lens galaxy's light, if it has been fitted and taken out of `image`."""
 
     @classmethod
     def of(cls, observation: Observation) -> Self:
-        """Where the noise is correlated or misstated, the weights follow its measured size on an arc's scale."""
+        """From images that all hold their lens galaxy, which is then subtracted, or of which none does.
+
+        Where the noise is correlated or misstated, the weights follow its measured size on an arc's scale.
+        """
         observation = observation.cropped(_LARGEST)
-        height, width = observation.image.shape[1:]
-        noise = observation.noise.masked_fill(observation.mask, torch.nan)
-        scatter, correlation = _measure_noise(observation.image / noise)
+        (height, width), mask = observation.image.shape[1:], observation.mask
+        unit = observation.noise.masked_fill(mask, torch.nan)[:, ::2, ::2].flatten(1).nanmedian(1).values[:, None, None]
+        image, weight = (
+            values.masked_fill(mask, 0).float()
+            for values in (observation.image / unit, (unit / observation.noise) ** 2)
+        )
+        padding = [0, max(-width % 4, _SMALLEST - width), 0, max(-height % 4, _SMALLEST - height)]
+        pixel_scale, centre, galaxy = observation.pixel_scale.float(), image.new_zeros(len(image), 2), None
+        if observation.has_lens_light.any():
+            scale = pixel_scale[:, None, None]
+            galaxy = Galaxy.fit(
+                image, weight, _axis(width, width, image) * scale, _axis(height, height, image)[:, None] * scale
+            )
+            image, centre = image - galaxy.light - galaxy.sky[:, None, None], galaxy.centre / scale[:, 0]
+
+        scatter, correlation = _measure_noise((image * weight.sqrt()).masked_fill(mask, torch.nan))
         excess = (scatter * (1 + 4 / 3 * correlation)).clamp(0.3, 5).log()
         # The measurement has an error of a few per cent, which a correct noise map should not inherit.
-        noise = noise * (excess * (excess.abs() * 10 - 1).clamp(0, 1)).exp()[:, None, None]
-        unit = noise[:, ::2, ::2].flatten(1).nanmedian(1).values[:, None, None]
-        padding = [0, max(-width % 4, _SMALLEST - width), 0, max(-height % 4, _SMALLEST - height)]
-        image, weight = (
-            functional.pad(values.masked_fill(observation.mask, 0).float(), padding)
-            for values in (observation.image / unit, (unit / noise) ** 2)
-        )
-        x = torch.arange(image.shape[2], device=image.device) - (width - 1) / 2
-        y = torch.arange(image.shape[1], device=image.device) - (height - 1) / 2
-        psf, pixel_scale = observation.psf.float(), observation.pixel_scale.float()
-        return cls(image, weight, x, y, psf, pixel_scale, correlation.float(), image.new_zeros(len(image), 2))
+        excess = (excess * (excess.abs() * 10 - 1).clamp(0, 1)).exp()[:, None, None]
+        light = None
+        if galaxy is not None:
+            weight = weight / (1 + weight * (galaxy.error / excess) ** 2)
+            light = functional.pad(galaxy.light / excess, padding)
+        image, weight = (functional.pad(values, padding) for values in (image / excess, weight))
+        return cls(image, weight, (height, width), observation.psf.float(), pixel_scale, correlation, centre, light)
 
-    def denoised(self) -> tuple[Tensor, Tensor]:
-        """The image with each place smoothed just enough to be seen, and the S/N of that."""
-        widths = self.x.new_tensor([0.8, 1.5, 3.0])[:, None, None]
-        across, up = (
-            ((axis - axis[:, None]) / widths).square().clamp(max=40).mul(-0.5).exp() for axis in (self.x, self.y)
-        )
-        flux, total = (up @ plane[:, None] @ across for plane in (self.weight * self.image, self.weight))
-        total = total + 1e-3
-        # A Gaussian kernel's squares add up to half its sum.
-        means, ratios = flux / total, flux / (total / 2).sqrt()
-        brightness, wide = means[:, 2], ratios[:, 2]
-        for scale in (1, 0):
-            brightness = brightness.lerp(means[:, scale], (ratios[:, scale] / 2 - 2).clamp(0, 1))
-        # Wide smoothing spreads bright arcs, so it only speaks for faint places.
-        significance = torch.maximum(ratios[:, :2].amax(1), wide.clamp(max=5) + wide.clamp(min=1).log() / 4)
-        return brightness.clamp(min=0), significance
+    @property
+    def x(self) -> Tensor:
+        return _axis(self.image.shape[2], self.shape[1], self.image)
+
+    @property
+    def y(self) -> Tensor:
+        return _axis(self.image.shape[1], self.shape[0], self.image)
 
     @cached_property
     def responses(self) -> Tensor:
@@ -83,12 +90,16 @@ class Pixels:
         return convolve(padded[:, None, None], overlap[..., :, None] * overlap[..., None, :])
 
 
+def _axis(padded: int, side: int, like: Tensor) -> Tensor:
+    return torch.arange(padded, device=like.device) - (side - 1) / 2
+
+
 def _measure_noise(whitened: Tensor) -> tuple[Tensor, Tensor]:
     """The rms of the noise in [B, H, W] and its correlation, from mixed differences, which arcs hardly enter."""
     scatters = []
     for lag in (1, 2):
         rows = whitened[:, lag:] - whitened[:, :-lag]
-        scatters.append((rows[..., lag:] - rows[..., :-lag]).abs().flatten(1).nanmedian(1).values / 1.349)
+        scatters.append((rows[..., lag:] - rows[..., :-lag])[:, ::2].abs().flatten(1).nanmedian(1).values / 1.349)
     near, far = scatters
     measured = far > 0
     return torch.where(measured, far, 1), torch.where(measured, 1 - near / far, 0).clamp(0, 0.7)

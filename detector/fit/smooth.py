@@ -1,10 +1,9 @@
 """The blind smooth fit: Gauss–Newton steps on the lens, with the source solved for linearly at each."""
 
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Annotated
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -12,12 +11,17 @@ from torch.nn import functional
 
 from detector.fit import macro
 from detector.fit.cells import Cells, Pyramid
-from detector.fit.inversion import Inversion
+from detector.fit.inversion import Inversion, node_images
 from detector.fit.pixels import Pixels
+from detector.fit.projection import Projection, fixed_normal
 from detector.fit.source_grid import SourceGrid
+from simlens.batch import Batch
 from simlens.settings import Count, settings
 
-_STRENGTH_PROBES = 4
+_STRENGTH_PROBES = 3
+_AFFINE = 6
+_DAMPING = 0.15
+"""Of a step, per unit of χ² beyond the noise's."""
 
 
 @settings
@@ -28,34 +32,27 @@ class Stage:
     """See `Cells.choose`."""
     source_size: Annotated[int, Field(ge=4, le=64)]
     steps: Count
+    loosening: Annotated[float, Field(gt=0, le=1)]
+    """The factor on the source's regularisation when the lens is judged.
+
+    No galaxy is a draw from the prior. At full strength the prior favours any lens that smooths the galaxy's core,
+    which looks like a subhalo. Loosened, it leaves only the disagreement between the lensed images.
+    """
 
 
-@settings
-class Restart:
-    """Another start for a fit that may be in a false minimum: factors on the guessed ellipticity and shear."""
+@dataclass(frozen=True)
+class Estimate(Batch):
+    """Where a fit stands."""
 
-    ellipticity: float
-    shear: float
+    parameters: Tensor
+    """[B, K] the lens: see `detector.fit.macro`."""
+    strength: Tensor
+    """[B] of the source's regularisation, as the evidence prefers it on a grid of 20² nodes."""
 
-
-@settings
-class FitSettings:
-    """A trained model holds the settings of the fit that it learned from."""
-
-    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
-    """The largest multipole amplitude that the smooth lens may have."""
-    stages: tuple[Stage, ...] = field(
-        default_factory=lambda: (
-            Stage(cells=(104, 36, 24), source_size=9, steps=3),
-            Stage(cells=(176, 64, 56), source_size=13, steps=2),
-            Stage(cells=(240, 88, 112), source_size=20, steps=1),
-        )
-    )
-    probes: Count = 64
-    """Noise vectors that normalise the matched filter."""
-    restarts: tuple[Restart, ...] = field(
-        default_factory=lambda: (Restart(ellipticity=1.8, shear=1.0), Restart(ellipticity=0.2, shear=0.2))
-    )
+    @classmethod
+    def starting(cls, guess: Tensor, multipoles: float) -> Self:
+        """From lenses [B, 8] without multipoles."""
+        return cls(functional.pad(guess, [0, 6 if multipoles else 0]), torch.full_like(guess[:, 0], 20.0))
 
 
 @dataclass(frozen=True)
@@ -63,88 +60,101 @@ class SmoothFit:
     """A batch of fits, linearised about the last lens tried."""
 
     cells: Cells
+    grid: SourceGrid
+    estimate: Estimate
+    """After the last step."""
     inversion: Inversion
-    parameters: Tensor
-    """[B, K] the best lens: see `detector.fit.macro`."""
-    step: Tensor
-    """[B] the χ² that the last step gained; large where the fit has not converged."""
-    strength: Tensor
-    """[B] of the source's regularisation, as the evidence prefers it."""
-    source_radius: Tensor
+    """With the regularisation that the evidence prefers."""
+    loose: Projection
+    """With the loosened one."""
     model: Tensor
-    """[B, P] in the units of `cells.data`."""
-    residual: Tensor
-    """[B, P + E] stacked, for the best lens."""
+    """[B, P] lensed light, in the units of `cells.data`."""
     gradient: Tensor
     """[B, 2, P] of the source, at each cell."""
-    directions: Tensor
-    """[B, K + 3, P + E] what a change of lens does that no source can undo."""
-    covariance: Tensor
+    responses: Tensor
+    """[B, K + 6, P] of the data to the lens's parameters, and to moving or stretching the source as a whole."""
+    offset: Tensor
+    """[B, K + 6] of the last lens tried from the prior's mean."""
 
-    def noise_residuals(self, count: int) -> Tensor:
-        """[B, count, P]: the residuals that fixed draws of noise and source structure would leave."""
-        draws = _normal(count, self.residual.shape[1] + self.directions.shape[1], self.residual.device)
-        length = self.residual.shape[1]
-        left = self.inversion.solve(draws[:, :length].expand(len(self.residual), -1, -1))[1]
-        absorbed = (left @ self.directions.mT + draws[:, length:]) @ self.covariance
-        return (left - absorbed @ self.directions)[..., : self.model.shape[1]]
+    @property
+    def parameters(self) -> Tensor:
+        return self.estimate.parameters
+
+    @property
+    def residual(self) -> Tensor:
+        """[B, P] in σ."""
+        return self.loose.residual[:, : self.model.shape[1]]
+
+    def tight(self) -> Projection:
+        """The counterpart of `loose` under `inversion`."""
+        return Projection.of(self.inversion, self.cells.data, self.responses, self.offset)
+
+    def log_evidence(self) -> Tensor:
+        """[B] up to a constant that depends on the cells alone."""
+        tight = self.tight()
+        misfit = tight.residual.square().sum(1) + (self.offset + tight.change).square().sum(1)
+        return self.inversion.log_occam_factor() - misfit / 2
 
 
-def fit_smooth(pixels: Pixels, start: Tensor, config: FitSettings) -> SmoothFit:
-    """Refine the lenses `start`, [B, 8]."""
-    mean, width = macro.prior(pixels.pixel_scale, config.multipoles, pixels.centre)
-    parameters = torch.cat([start, mean[:, 8:]], 1)
-    strength = torch.full_like(mean[:, 0], 3.0)
-    pyramid = Pyramid(pixels, start[:, 4], start[:, 5], start[:, 0].exp())
-    for stage in config.stages:
+def fit_smooth(
+    pixels: Pixels, start: Estimate, stages: Sequence[Stage], multipoles: float, ring: Tensor | None = None
+) -> SmoothFit:
+    """Refine `start`, allowing multipoles of up to `multipoles`. The cells follow the lenses `ring`, or `start`."""
+    mean, width = macro.prior(pixels.pixel_scale, multipoles, pixels.centre)
+    ring, estimate = start.parameters if ring is None else ring, start
+    pyramid = Pyramid(pixels, ring[:, 4], ring[:, 5], ring[:, 0].exp())
+    for stage in stages:
         cells = Cells.choose(pyramid, stage.cells)
+        waves = macro.multipole_moves(estimate.parameters, cells.x, cells.y)
         for _ in range(stage.steps):
-            fit = _step(cells, stage.source_size, parameters, strength, mean, width)
-            parameters, strength = fit.parameters, fit.strength
+            fit = _step(cells, stage, estimate, waves, mean, width)
+            estimate = fit.estimate
     return fit
 
 
-def _step(cells: Cells, size: int, parameters: Tensor, strength: Tensor, mean: Tensor, width: Tensor) -> SmoothFit:
-    grid = SourceGrid.under(macro.trace(parameters, *cells.rays()), cells, size)
-    inversion = Inversion(grid.basis.images(cells.blur), grid.prior(cells, strength))
-    count, data = cells.data.shape[1], inversion.stacked(cells.data[:, None])
-    probes = inversion.stacked(_normal(_STRENGTH_PROBES, count, data.device))
-    sources, residuals = inversion.solve(torch.cat([data, probes.expand(len(data), -1, -1)], 1))
-    residual = residuals[:, 0]
+def _step(cells: Cells, stage: Stage, estimate: Estimate, waves: Tensor, mean: Tensor, width: Tensor) -> SmoothFit:
+    parameters, (batch, count) = estimate.parameters, cells.data.shape
+    rays = macro.trace(parameters, *cells.rays()) + (parameters[:, 8:, None, None] * waves).sum(1)[:, :, None]
+    grid = SourceGrid.under(rays, cells, stage.source_size)
+    prior, extra = grid.prior(cells, estimate.strength), cells.galaxy_errors.shape[1]
+    images = node_images(grid.lensing, cells.blur)
+    inversion = Inversion(torch.cat([images, cells.galaxy_errors], 1) if extra else images, prior.extended(extra))
+    probes = fixed_normal(_STRENGTH_PROBES, count, rays.device)
+    sources, residuals = inversion.solve(torch.cat([cells.data[:, None], probes.expand(batch, -1, -1)], 1))
+    source = sources[:, 0, : prior.nodes]
 
     # MacKay's update: the evidence peaks where the prior's χ² equals the number of well-measured modes.
-    measured = (probes[:, :count] * (probes - residuals[:, 1:])[..., :count]).sum(2).mean(1).clamp(min=3)
-    strength = (strength * (measured / (residual[:, count:] ** 2).sum(1)).clamp(0.25, 4)).clamp(0.1, 1000)
+    measured = (probes * (probes - residuals[:, 1:, :count])).sum(2).mean(1).clamp(min=3)
+    strength = estimate.strength * (measured / residuals[:, 0, count:].square().sum(1)).clamp(0.1, 4)
 
     # The grid follows the source, so shifting or stretching the source plane as a whole must cost nothing.
-    gradient = grid.gradient(sources[:, 0])
-    moves = grid.relative(macro.derivatives(parameters, width, cells.x, cells.y))
-    free = torch.cat([gradient * grid.radius[:, None, None], (gradient * grid.offset).sum(1, keepdim=True)], 1)
-    changes = torch.cat([(moves * gradient[:, None]).sum(2), 3 * free], 1) @ cells.blur
-    directions = inversion.solve(inversion.stacked(changes))[1]
+    gradient = grid.gradient(source)
+    landing, slopes = macro.linearised(parameters, cells.x, cells.y)
+    moves = grid.relative(torch.cat([slopes, waves], 1)) * width[..., None, None]
+    affine = torch.cat([grid.offset, grid.radius[:, None, None].expand(-1, 1, count)], 1)
+    changes = torch.cat(
+        [(moves * gradient[:, None]).sum(2), 3 * (affine[:, :, None] * gradient[:, None]).flatten(1, 2)], 1
+    )
+    responses, offset = changes @ cells.blur, functional.pad((parameters - mean) / width, [0, _AFFINE])
 
-    wide = directions.double()
-    curvature = wide @ wide.mT + torch.eye(wide.shape[1], device=wide.device)
-    covariance = torch.linalg.inv_ex(curvature).inverse
-    pull = wide @ residual.double()[..., None] - functional.pad((parameters - mean) / width, [0, 3])[..., None]
-    change = covariance @ pull
-    step = change[:, :-3, 0].float()
+    judge = inversion if stage.loosening == 1 else inversion.under(prior.scaled(stage.loosening).extended(extra))
+    loose = Projection.of(judge, cells.data, responses, offset)
+    # Damped by the misfit, so that a crude model of a bright lens does not drag it along a degeneracy.
+    excess = (residuals[:, 0].square().sum(1) - count).clamp(min=0)
+    change_for = loose.damped(_DAMPING * excess, parameters.shape[1])
+    step = width * _limited(change_for(loose.pull))
+
+    # The valley of good lenses is curved, and a compact source leaves it at once. So the step bends to follow it.
+    arrival = macro.trace(parameters + step, cells.x[:, None], cells.y[:, None], macro.FEW_TERMS)[:, :, 0]
+    drift = grid.relative((arrival - landing - (step[:, :8, None, None] * slopes).sum(1))[:, None])
+    bend = change_for(((drift * gradient[:, None]).sum(2) @ cells.blur @ loose.directions[..., :count].mT)[:, 0])
+    parameters = parameters + step - width * _limited(bend)
+    estimate = Estimate(parameters, strength.clamp(0.2, 3000))
     return SmoothFit(
-        cells=cells,
-        inversion=inversion,
-        parameters=parameters + width * step / step.abs().amax(1, keepdim=True).clamp(min=1),
-        step=(change * pull).sum((1, 2)).float(),
-        strength=strength,
-        source_radius=grid.radius,
-        model=cells.data - residual[:, :count],
-        residual=residual - (change.mT.float() @ directions)[:, 0],
-        gradient=gradient,
-        directions=directions,
-        covariance=covariance.float(),
+        cells, grid, estimate, inversion, loose, (source[:, None] @ images)[:, 0], gradient, responses, offset
     )
 
 
-@cache
-def _normal(count: int, length: int, device: torch.device) -> Tensor:
-    """The same draws for every image, so that a score depends on the image alone."""
-    return torch.from_numpy(np.random.default_rng(0).standard_normal((count, length), np.float32)).to(device)
+def _limited(step: Tensor) -> Tensor:
+    """No parameter moves by more than its prior's width."""
+    return step / step.abs().amax(1, keepdim=True).clamp(min=1)

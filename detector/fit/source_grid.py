@@ -1,4 +1,4 @@
-"""The source basis: a bilinear grid that follows the source, packed towards its brightest point."""
+"""The source basis: a grid of quadratic B-splines that follows the source, packed towards its brightest point."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.fit.cells import Cells
-from detector.fit.inversion import Basis, Prior
+from detector.fit.inversion import Prior
 
 _CORE, _EDGE = 0.6, 5.0
 """Node spacing is even within `_CORE`, and the grid ends at `_EDGE`, both in the source's own rms sizes."""
@@ -22,9 +22,10 @@ class SourceGrid:
     """size² nodes inside a border that is held at zero."""
 
     size: int
-    basis: Basis
-    slopes: Tensor
-    """[B, 2, 16, P]: the derivatives of `basis.weight` with respect to the ray's source-plane x and y."""
+    lensing: Tensor
+    """[B, nodes, P] the brightness that each node gives each cell."""
+    whiten: Tensor
+    """[B, 2, 2] from source-plane offsets to the grid's axes."""
     offset: Tensor
     """[B, 2, P] of each cell from the source's centre."""
     share: Tensor
@@ -49,29 +50,25 @@ class SourceGrid:
         whiten = whiten.view(-1, 2, 2) / _CORE
 
         scaled = (whiten @ (rays - centre[..., None]).flatten(2)).view_as(rays)
-        stretch = (size + 1) / 2 / math.asinh(_EDGE / _CORE)
-        root = (1 + scaled**2).sqrt()
-        coordinate = ((scaled.abs() + root).log().copysign(scaled) * stretch + (size - 1) / 2).clamp(-1, size)
-        low = coordinate.floor()
-        fraction = coordinate - low
-        node = torch.stack([low, low + 1], 2)
-        inside = (node >= 0) & (node < size)
-        weight = torch.stack([1 - fraction, fraction], 2) * inside / 2
-        rate = stretch / 2 / root * (coordinate > -1)
-        slope = torch.stack([-rate, rate], 2) * inside
-        node = node.clamp(0, size - 1)
-
-        def corners(along_x: Tensor, along_y: Tensor) -> Tensor:
-            return (along_y[:, :, None] * along_x[:, None]).flatten(1, 3)
-
-        index = (node[:, 1, :, None] * size + node[:, 0, None]).flatten(1, 3).long()
-        slopes = torch.stack([corners(slope[:, 0], weight[:, 1]), corners(weight[:, 0], slope[:, 1])], 1)
-        basis = Basis(index, corners(weight[:, 0], weight[:, 1]), size**2)
-        return cls(size, basis, (whiten @ slopes.flatten(2)).view_as(slopes), offset, share, area.sqrt())
+        coordinate = (scaled.abs() + (1 + scaled**2).sqrt()).log().copysign(scaled) * _stretch(size) + (size - 1) / 2
+        coordinate = coordinate.clamp(-1.5, size + 0.5)
+        node = coordinate.round()[:, :, None] + torch.arange(-1, 2, device=rays.device)[:, None, None]
+        gap = (coordinate[:, :, None] - node).abs()
+        weight = ((1.5 - gap).square() / 4 - 0.75 * (0.5 - gap).relu().square()) * ((node >= 0) & (node < size))
+        node = node.long().clamp_(0, size - 1)
+        index, weight = node[:, 1, :, None] * size + node[:, 0, None], weight[:, 1, :, None] * weight[:, 0, None]
+        lensing = rays.new_zeros(len(rays), size**2, rays.shape[3])
+        return cls(
+            size, lensing.scatter_add_(1, index.flatten(1, 3), weight.flatten(1, 3)), whiten, offset, share, area.sqrt()
+        )
 
     def gradient(self, source: Tensor) -> Tensor:
-        """[B, 2, P] source-plane gradient of `source` [B, nodes], averaged over each cell's rays."""
-        return (self.slopes * self.basis.at_nodes(source)[:, None]).sum(2)
+        """[B, 2, P] source-plane gradient of `source` [B, nodes], averaged over each cell's rays.
+
+        It is taken between the nodes and then interpolated, so that the grid can follow any shift exactly.
+        """
+        values, slope = source.unflatten(1, (self.size, self.size)), _slope(self.size, source.device)
+        return self.whiten @ torch.stack([values @ slope.mT, slope @ values], 1).flatten(2) @ self.lensing
 
     def relative(self, moves: Tensor) -> Tensor:
         """Moves [B, K, 2, P] of the rays as the grid sees them: it follows any shift, stretch or shear."""
@@ -84,14 +81,27 @@ class SourceGrid:
     def prior(self, cells: Cells, strength: Tensor) -> Prior:
         """Third differences along each axis, in proportion to the local brightness, divided by sqrt(`strength`) [B]."""
         area = cells.side**2
-        planes = torch.stack([self.basis.to_nodes(values) for values in (cells.brightness * area, area)], 1)
+        planes = torch.stack([cells.brightness * area, area], 1) @ self.lensing.mT
         smoothing = _smoothing(self.size, planes.device)
         light, coverage = (smoothing @ planes.unflatten(2, (self.size, self.size)) @ smoothing).flatten(2).unbind(1)
         envelope = light / (coverage + 1e-6)
         envelope = envelope + _FLOOR * envelope.amax(1, keepdim=True) + 0.1
         index, stencil = _differences(self.size, planes.device)
-        scale = (strength.sqrt()[:, None] / envelope).repeat(1, 2)
+        scale = (strength.sqrt()[:, None] * (self.size / 20) ** 2 / envelope).repeat(1, 2)
         return Prior(index, stencil * scale[:, None], self.size**2)
+
+
+def _stretch(size: int) -> float:
+    return (size + 1) / 2 / math.asinh(_EDGE / _CORE)
+
+
+@cache
+def _slope(size: int, device: torch.device) -> Tensor:
+    """Fourth-order differences along an axis, per unit of the whitened offset."""
+    node = torch.arange(size, device=device)
+    gap = node - node[:, None]
+    stencil = gap.sign() * ((gap.abs() == 1) * 2 / 3 - (gap.abs() == 2) / 12)
+    return stencil * _stretch(size) / ((node[:, None] - (size - 1) / 2) / _stretch(size)).cosh()
 
 
 @cache

@@ -2,20 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from scipy.special import log_ndtr
 
 from simlens.errors import InputError
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Conditions = Literal["ideal", "real"]
+"""`ideal` is an exact PSF, uncorrelated noise and no lens galaxy; `real` has the systematics of the model's config."""
 HIGHEST_RATE = 0.05
-_TAIL_SHARE, _FEWEST = 0.005, 10
+_TAIL_SHARE, _SHORTEST_TAIL, _FEWEST = 0.002, 30, 10
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The highest scores among `lenses` smooth ones. Beyond the top 0.5% an exponential tail takes over."""
+    """The highest scores among `lenses` smooth ones. An exponential tail stands for the top 0.2%, or the top 30."""
 
     lenses: int
     top_scores: tuple[float, ...]
@@ -50,7 +55,7 @@ class Calibration:
 
     @property
     def _tail(self) -> tuple[int, float, float]:
-        count = min(max(_FEWEST, round(_TAIL_SHARE * self.lenses)), len(self.top_scores) - 1)
+        count = min(max(_SHORTEST_TAIL, round(_TAIL_SHARE * self.lenses)), len(self.top_scores) - 1)
         start = self.top_scores[count]
         return count, start, max(float(np.mean(self.top_scores[:count])) - start, 1e-9)
 
@@ -66,3 +71,17 @@ def nominal_logit(sigma: float) -> float:
     """The logit at which the classifier's own probability reads as a two-sided `sigma`."""
     log_tail = math.log(2) + float(log_ndtr(-sigma))
     return math.log1p(-math.exp(log_tail)) - log_tail
+
+
+def plot_calibrations(calibrations: dict[Conditions, Calibration]) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes, rates = figure.subplots(), np.geomspace(1e-5, _TAIL_SHARE, 50)
+    for (conditions, calibration), colour in zip(calibrations.items(), ("C0", "C1"), strict=True):
+        shares = np.arange(1, len(calibration.top_scores) + 1) / calibration.lenses
+        axes.step(calibration.top_scores, shares, color=colour, label=f"{conditions}: {calibration.lenses:,} lenses")
+        axes.plot([calibration.threshold(rate) for rate in rates], rates, "--", color=colour)
+    axes.set(yscale="log", xlabel="Threshold", ylabel="False-positive rate", title="Smooth lenses, and the tail fit")
+    axes.legend()
+    return figure

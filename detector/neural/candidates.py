@@ -24,7 +24,7 @@ def plot_candidates(detector: NeuralDetector, candidates: Sequence[tuple[str, Ob
     ):
         pixels, fit = detector.fit(observation)
         cells, scale = fit.cells, float(pixels.pixel_scale)
-        significance = matched_filter(fit, Frame.of(fit), SCALES, detector.model.fit.probes)[0][0].amax(0).cpu()
+        significance = matched_filter(fit, Frame.of(fit), SCALES, 128)[0][0].amax(0).cpu()
         (x, y), reach = (
             (fit.parameters[0, 4:6] * scale).tolist(),
             HALF_WIDTH * scale * float(fit.parameters[0, 0].exp()),
@@ -32,7 +32,7 @@ def plot_candidates(detector: NeuralDetector, candidates: Sequence[tuple[str, Ob
         edges = [float(axis[end] + pad) * scale for axis in (pixels.x, pixels.y) for end, pad in ((0, -0.5), (-1, 0.5))]
         box = x - reach, x + reach, y - reach, y + reach
         model = _painted(pixels, cells, fit.model / (cells.root_weight + 1e-9))
-        residual = _painted(pixels, cells, fit.residual[:, : fit.model.shape[1]])
+        residual = _painted(pixels, cells, fit.residual)
         light = {"cmap": "magma", "vmin": -2, "vmax": np.nanmax(model), "extent": edges}
         pictures = {
             title: (pixels.image[0].cpu().numpy(), light),

@@ -13,17 +13,20 @@ from scipy.interpolate import interpn
 from detector.detections import OK, Detections
 from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
 from detector.fit.pixels import Pixels
-from detector.fit.smooth import SmoothFit, fit_smooth
-from detector.neural.calibration import HIGHEST_RATE, nominal_logit
-from detector.neural.model import Conditions, Model, model_path
+from detector.fit.smooth import SmoothFit
+from detector.neural.calibration import HIGHEST_RATE, Conditions, nominal_logit
+from detector.neural.model import Model, model_path
 from simlens.grid import to_pixel
 from simlens.observation import Observation
 from simlens.parallel import choose_device
 from simlens.profiles.haloes import NFW
 from simlens.settings import PathText, Positive, parse, settings
 
-_POOR_FIT = 8.0
+REAL_MULTIPOLES = 0.01
+"""What real lenses are taken to have."""
+_POOR_FIT = 12.0
 """Above this misfit the residuals could hide a subhalo, so a low score is not a non-detection."""
+_PREDICTION_PROBES = 64
 _PREDICTED_SCALES = tuple(np.geomspace(0.01, 8, 10).tolist())
 
 
@@ -31,15 +34,20 @@ _PREDICTED_SCALES = tuple(np.geomspace(0.01, 8, 10).tolist())
 class ThresholdSettings:
     """Which model, and where its threshold lies."""
 
-    model: PathText = "m1"
+    model: PathText | None = None
+    """A shipped model or a file. By default the shipped one that suits the images: see `suited_model`."""
     false_positive_rate: Annotated[float, Field(gt=0, le=HIGHEST_RATE)] = 1e-4
     sigma: Positive | None = None
     """The paper's nominal nσ, in place of `false_positive_rate`."""
     conditions: Conditions | None = None
     """Which calibration sets the threshold. By default `real`, unless the input is known to be ideal mocks."""
 
-    def model_file(self) -> Path:
-        return model_path(self.model)
+
+def suited_model(pixel_scale: float, multipoles: float) -> str:
+    """The most sensitive shipped model that allows `multipoles`, for the nearer of Hubble's and Euclid's pixels."""
+    if pixel_scale > 0.07:
+        return "euclid_m2"
+    return "m1" if multipoles == 0 else "m2" if multipoles <= REAL_MULTIPOLES else "m3"
 
 
 class NeuralDetector:
@@ -47,10 +55,10 @@ class NeuralDetector:
 
     mass_definition = NFW.mass_definition
 
-    def __init__(self, model: str | Path = "m1", *, device: str | torch.device | None = None, **keys: Any) -> None:
+    def __init__(self, model: str | Path = "m2", *, device: str | torch.device | None = None, **keys: Any) -> None:
         config = parse(ThresholdSettings, {"model": model, **keys})
         self.device, self.conditions = choose_device(device), config.conditions or "real"
-        self.model = Model.load(model, self.device)
+        self.name, self.path, self.model = str(model), model_path(model), Model.load(model, self.device)
         calibration = self.model.calibration[self.conditions]
         self.threshold = (
             calibration.threshold(config.false_positive_rate) if config.sigma is None else nominal_logit(config.sigma)
@@ -60,10 +68,10 @@ class NeuralDetector:
         )
 
     @classmethod
-    def of(cls, config: ThresholdSettings, device: str | None, ideal: bool) -> "NeuralDetector":
-        """The detector that `config` asks for, given whether the images are known to be `ideal` mocks."""
+    def of(cls, config: ThresholdSettings, device: str | None, ideal: bool, suited: str) -> "NeuralDetector":
+        """What `config` asks for, given whether the images are `ideal` mocks, and the model `suited` to them."""
         return cls(
-            config.model,
+            config.model or suited,
             device=device,
             false_positive_rate=config.false_positive_rate,
             sigma=config.sigma,
@@ -77,18 +85,17 @@ class NeuralDetector:
     def summary(self) -> dict[str, Any]:
         """What a result needs to say about this detector."""
         names = "fingerprint", "conditions", "threshold", "false_positive_rate"
-        return {name: getattr(self, name) for name in names}
+        return {"model": self.name} | {name: getattr(self, name) for name in names}
 
     @torch.no_grad()
     def fit(self, observation: Observation) -> tuple[Pixels, SmoothFit]:
         """The blind smooth fits that the scores rest on."""
-        pixels, start = self.model.finder(observation.to(self.device, torch.float32))
-        return pixels, fit_smooth(pixels, start, self.model.fit)
+        return self.model.examiner.refit(observation.to(self.device, torch.float32))
 
     def __call__(self, observation: Observation) -> Detections:
         observation = observation.to(self.device, torch.float32)
-        score, status, features = self.model.score(observation)
-        detected = score > self.threshold
+        score, status, examination = self.model.score(observation)
+        features, detected = examination.features, score > self.threshold
         status = np.where((status == OK) & ~detected & (features.misfit.cpu().numpy() > _POOR_FIT), "poor_fit", status)
         (height, width), (x, y) = observation.image.shape[1:], features.peak.mT.cpu().numpy()
         numbers = score, to_pixel(x, width, 1.0), to_pixel(y, height, 1.0)
@@ -101,7 +108,7 @@ class NeuralDetector:
     ) -> np.ndarray:
         """The matched filter's linear response, as `detector.detections.Predictor` describes."""
         pixels, fit = self.fit(smooth)
-        reach = matched_filter(fit, Frame.of(fit), _PREDICTED_SCALES, 4 * self.model.fit.probes)[1].log().cpu().numpy()
+        reach = matched_filter(fit, Frame.of(fit), _PREDICTED_SCALES, _PREDICTION_PROBES)[1].log().cpu().numpy()
         axis = (np.arange(SIZE) - (SIZE - 1) / 2) * SPACING
         axes, estimates = (np.log(_PREDICTED_SCALES), axis, axis), []
         for log_reach, lens, pixel in zip(reach, fit.parameters.tolist(), pixels.pixel_scale.tolist(), strict=True):

@@ -1,23 +1,24 @@
 """What the network reads: maps and statistics of what a smooth lens cannot explain."""
 
+import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from detector.fit import macro
-from detector.fit.guess import LensFinder
-from detector.fit.matched_filter import HALF_WIDTH, SIZE, SPACING, Frame, matched_filter
+from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter, templates
 from detector.fit.pixels import Pixels
-from detector.fit.smooth import FitSettings, Restart, fit_smooth
+from detector.fit.smooth import Estimate, SmoothFit
 from simlens.batch import Batch
-from simlens.observation import Observation
-from simlens.parallel import map_chunks
 
-SCALES = (0.07, 0.25, 0.8)
+SCALES = (0.1, 0.3, 0.9)
 """The templates' scale radii, in Einstein radii."""
-MAPS, STATISTICS = 9, 22
-_CHUNK = {"cpu": 6, "cuda": 256}
+MAPS, STATISTICS = 9, 33
+_STRENGTHS = (0.012, 0.025, 0.05, 0.1, 0.2)
+"""M_max / (π Σ_crit θ_E²) per unit of scale radius, for a v_max of about 35 to 140 km/s."""
+_RING_PLACES, _RING_SCALE, _RING_STRENGTHS = 16, 0.7, (0.05, 0.1)
 
 
 @dataclass(frozen=True)
@@ -28,121 +29,127 @@ class Features(Batch):
     """[B, MAPS, SIZE, SIZE]: significance and log reach for each template, residual, its excess, model."""
     statistics: Tensor
     """[B, STATISTICS], none of which changes when the image is mirrored."""
-    parameters: Tensor
-    """[B, K] the smooth lens."""
-    expected_centre: Tensor
-    """[B, 2] where the fit was told to look."""
+    estimate: Estimate
     peak: Tensor
-    """[B, 2] x and y of the most significant template, in pixels from the middle of the image."""
-    signal_to_noise: Tensor
-    """[B] total, of the model."""
-    noise_correlation: Tensor
+    """[B, 2] x and y of the likeliest subhalo, in pixels from the middle of the image."""
+    log_odds: Tensor
+    """[B] the Bayes factor for a subhalo, were the fit perfect and the response linear."""
+    ring_odds: Tensor
+    """[B] the same for a subhalo of about 1e10 M☉ on the Einstein ring: far below 0 if a sensitive lens shows none."""
     misfit: Tensor
     """[B] (χ² − cells) / sqrt(2 cells)."""
+    unsettled: Tensor
+    """[B] the squared length of the fit's last step, in σ."""
+    signal_to_noise: Tensor
+    """[B] total, of the model."""
     source_radius: Tensor
     """[B] rms, in Einstein radii."""
     unexplained: Tensor
     """[B] the share of the data's squared significance that the model leaves, beyond noise."""
-    central_light: Tensor
-    """[B] by how many σ the lens's centre is over 1.5 times as bright as its Einstein ring."""
+    strain: Tensor
+    """[B] the χ² of the lens's parameters, multipoles apart, under their prior."""
     failed: Tensor
     """[B] true where the fit broke down, and the rest means nothing."""
 
-    @property
-    def significance(self) -> Tensor:
-        """[B, len(SCALES), SIZE, SIZE] in σ."""
-        return 3 * (self.maps[:, : len(SCALES)] / 1.5).sinh()
+    @classmethod
+    def of(cls, pixels: Pixels, fit: SmoothFit, probes: int) -> Self:
+        frame, cells, tight, residual = Frame.of(fit), fit.cells, fit.tight(), fit.residual
+        count, radius = residual.shape[1], fit.parameters[:, 0].exp()
+        significance, reach = matched_filter(fit, frame, SCALES, probes)
 
-    @property
-    def log_reach(self) -> Tensor:
-        """[B, len(SCALES), SIZE, SIZE], as `matched_filter` defines the reach."""
-        return 2 * self.maps[:, len(SCALES) : 2 * len(SCALES)] + 5
+        # The probes leave the maps' level uncertain, so the best template of each size sets it exactly.
+        best = _log_odds(significance, reach).flatten(2).argmax(2, keepdim=True)
+        places = (torch.cat([best % SIZE, best // SIZE], 2) - (SIZE - 1) / 2) * SPACING
+        shapes = templates(fit, places, places.new_tensor(SCALES))
+        (loose_peaks, loose_reach), (tight_peaks, tight_reach) = fit.loose.test(shapes), tight.test(shapes)
+        level = (loose_reach / reach.flatten(2).gather(2, best)[..., 0]).clamp(0.6, 1.5)[..., None, None]
+        significance, reach = significance / level, reach * level
+        by_size = _log_odds(significance, reach).logsumexp((2, 3))
+        log_odds = by_size.logsumexp(1) - math.log(len(SCALES) * SIZE**2)
+        place = places.gather(1, by_size.argmax(1)[:, None, None].expand(-1, 1, 2))[:, 0]
 
-
-def extract(
-    observation: Observation, finder: LensFinder, config: FitSettings, restart: Restart | None = None
-) -> Features:
-    """Fit each image blind and describe what is left."""
-    device = observation.image.device
-    chunks = observation.split(_CHUNK[device.type])
-    return Features.join(map_chunks(lambda chunk: _extract(chunk, finder, config, restart), chunks, device))
-
-
-def map_coordinates(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """[B, ..., 2] for `grid_sample`, from positions [B, ...] in pixels."""
-    shape = (-1, *[1] * (x.ndim - 1), 1)
-    centre = parameters[:, 4:6].view(*shape[:-1], 2)
-    return (torch.stack([x, y], -1) - centre) / (HALF_WIDTH * parameters[:, 0].exp().view(shape))
-
-
-def _extract(observation: Observation, finder: LensFinder, config: FitSettings, restart: Restart | None) -> Features:
-    pixels, start = finder(observation, restart)
-    fit = fit_smooth(pixels, start, config)
-    frame, cells, count = Frame.of(fit), fit.cells, fit.model.shape[1]
-    significance, reach = matched_filter(fit, frame, SCALES, config.probes)
-    residual, radius = fit.residual[:, :count], fit.parameters[:, 0].exp()
-    cell_maps = frame.spread(torch.stack([residual, (residual**2 - 1) / 2, fit.model * cells.side], 1))
-    maps = torch.cat([(significance / 3).asinh() * 1.5, reach.log() / 2 - 2.5, (cell_maps / 3).asinh()], 1)
-
-    rank = (fit.model / cells.side).argsort(1, descending=True)
-    flux, variance = (
-        (values * (cells.root_weight > 0)).gather(1, rank).cumsum(1)
-        for values in (
-            fit.model * cells.side**2 / (cells.root_weight + 1e-9),
-            (cells.side**2 / (cells.root_weight + 1e-9)) ** 2,
+        cell_maps = frame.spread(torch.stack([residual, (residual**2 - 1) / 2, fit.model * cells.side], 1))
+        maps = torch.cat([(significance / 3).asinh() * 1.5, reach.log() / 2 - 2.5, (cell_maps / 4).asinh()], 1)
+        misfit, loose_misfit = (
+            (one.residual.square().sum(1) - count) / (2 * count) ** 0.5 for one in (tight, fit.loose)
         )
-    )
-    signal_to_noise = (flux / (variance + 1e-9).sqrt()).amax(1)
-    misfit = ((fit.residual**2).sum(1) - count) / (2 * count) ** 0.5
-    lens, (mean, width) = (
-        macro.as_lens(fit.parameters),
-        macro.prior(pixels.pixel_scale, config.multipoles, pixels.centre),
-    )
-    on_arcs = fit.model.square() / (fit.model.square() + 25)
-    spreads = [
-        *significance.amax((2, 3)).mT,
-        *(-significance.amin((2, 3))).mT,
-        *significance.square().mean((2, 3)).mT,
-        misfit,
-        ((residual**2 - 1) * on_arcs).sum(1) / (on_arcs.square().sum(1) + 1).sqrt(),
-        residual.abs().amax(1),
-        fit.step / 5,
-        ((fit.parameters - mean) / width).square().sum(1) / 3,
-    ]
-    others = [
-        fit.strength.log() / 2,
-        (signal_to_noise.clamp(min=1) / 150).log(),
-        (fit.model.amax(1).clamp(min=1) / 15).log(),
-        (fit.source_radius / radius * 5).log(),
-        (fit.parameters[:, 0] - mean[:, 0]) * 3,
-        (lens.slope - 2) * 4,
-        (lens.axis_ratio - 0.75) * 5,
-        pixels.correlation * 5,
-    ]
-    statistics = torch.cat([(torch.stack(spreads, 1) / 3).asinh() * 1.5 - 1, torch.stack(others, 1)], 1)
+        lens, signal_to_noise = macro.as_lens(fit.parameters), _signal_to_noise(fit)
+        unsettled = fit.loose.distance(fit.parameters.shape[1])
+        strains = (fit.offset + fit.loose.change)[:, : fit.parameters.shape[1]].square()
+        on_arcs = fit.model.square() / (fit.model.square() + 25)
+        spreads = [
+            *loose_peaks.mT,
+            *tight_peaks.mT,
+            *(-significance.amin((2, 3))).mT,
+            *significance.square().mean((2, 3)).mT,
+            log_odds,
+            misfit,
+            loose_misfit,
+            ((residual**2 - 1) * on_arcs).sum(1) / (on_arcs.square().sum(1) + 1).sqrt(),
+            residual.abs().amax(1),
+            unsettled / 3,
+            strains[:, :8].sum(1) / 3,
+            strains[:, 8:].sum(1) / 3,
+        ]
+        others = [
+            *(loose_reach * places.new_tensor(SCALES) / 50).log().mT,
+            (tight_reach / loose_reach).log().mean(1) * 2,
+            (fit.estimate.strength / 20).log() / 2,
+            (signal_to_noise.clamp(min=1) / 150).log(),
+            (fit.model.amax(1).clamp(min=1) / 15).log(),
+            (fit.grid.radius / radius * 5).log(),
+            (radius * pixels.pixel_scale / 1.1).log() * 3,
+            (lens.slope - 2) * 4,
+            (lens.axis_ratio - 0.75) * 5,
+            pixels.correlation * 5,
+            torch.full_like(radius, pixels.galaxy is not None),
+        ]
+        statistics = torch.cat([(torch.stack(spreads, 1) / 3).asinh() * 1.5 - 1, torch.stack(others, 1)], 1)
+        failed = (
+            fit.inversion.failed | fit.loose.inversion.failed | ~(maps.sum((1, 2, 3)) + statistics.sum(1)).isfinite()
+        )
+        return cls(
+            maps=maps.masked_fill(failed[:, None, None, None], 0),
+            statistics=statistics.masked_fill(failed[:, None], 0),
+            estimate=fit.estimate,
+            peak=fit.parameters[:, 4:6] + place * radius[:, None],
+            log_odds=log_odds,
+            ring_odds=_ring_odds(fit),
+            misfit=misfit,
+            unsettled=unsettled,
+            signal_to_noise=signal_to_noise,
+            source_radius=fit.grid.radius / radius,
+            unexplained=(tight.residual[:, :count] ** 2 - 1).sum(1) / (cells.data**2).sum(1),
+            strain=strains[:, :8].sum(1),
+            failed=failed,
+        )
 
-    place = significance.amax(1).flatten(1).argmax(1)
-    offset = (torch.stack([place % SIZE, place // SIZE], 1) - (SIZE - 1) / 2) * SPACING
-    failed = fit.inversion.failed | ~(maps.sum((1, 2, 3)) + statistics.sum(1)).isfinite()
-    return Features(
-        maps=maps.masked_fill(failed[:, None, None, None], 0),
-        statistics=statistics.masked_fill(failed[:, None], 0),
-        parameters=fit.parameters,
-        expected_centre=pixels.centre,
-        peak=fit.parameters[:, 4:6] + offset * radius[:, None],
-        signal_to_noise=signal_to_noise,
-        noise_correlation=pixels.correlation,
-        misfit=misfit,
-        source_radius=fit.source_radius / radius,
-        unexplained=(residual**2 - 1).sum(1) / (cells.data**2).sum(1),
-        central_light=_central_light(pixels, fit.parameters),
-        failed=failed,
-    )
+
+def log_odds_in(statistics: Tensor) -> Tensor:
+    """`Features.log_odds`, from a row that begins with `Features.statistics`. It stops growing at 1,000."""
+    return (3 * ((statistics[:, 4 * len(SCALES)] + 1) / 1.5).sinh()).clamp(max=1000)
 
 
-def _central_light(pixels: Pixels, parameters: Tensor) -> Tensor:
-    log_radius, x, y = (parameters[:, i, None, None] for i in (0, 4, 5))
-    squared = ((pixels.x - x) ** 2 + (pixels.y[:, None] - y) ** 2) / (2 * log_radius).exp()
-    inner, ring = pixels.weight * (squared < 0.12), pixels.weight * ((squared - 1).abs() < 0.3)
-    centre, arcs = ((weight * pixels.image).sum((1, 2)) / (weight.sum((1, 2)) + 1e-9) for weight in (inner, ring))
-    return (centre - 1.5 * arcs) * inner.sum((1, 2)).sqrt()
+def _log_odds(significance: Tensor, reach: Tensor) -> Tensor:
+    """For a halo of each size at each place, averaged over its mass."""
+    masses = reach.new_tensor(_STRENGTHS)[:, None] * reach.new_tensor(SCALES)
+    expected = reach[:, None] * masses[..., None, None]
+    ratios = (expected * (significance[:, None] - expected / 2)).clamp(min=-30)
+    return ratios.logsumexp(1) - math.log(len(_STRENGTHS))
+
+
+def _ring_odds(fit: SmoothFit) -> Tensor:
+    angle = torch.arange(_RING_PLACES, device=fit.model.device) * (2 * math.pi / _RING_PLACES)
+    places = torch.stack([angle.cos(), angle.sin()], 1).expand(len(fit.model), -1, -1)
+    significance, reach = fit.loose.test(templates(fit, places, torch.full_like(angle, _RING_SCALE)))
+    expected = reach[..., None] * reach.new_tensor(_RING_STRENGTHS) * _RING_SCALE
+    ratios = (expected * (significance[..., None] - expected / 2)).flatten(1)
+    return ratios.logsumexp(1) - math.log(ratios.shape[1])
+
+
+def _signal_to_noise(fit: SmoothFit) -> Tensor:
+    cells = fit.cells
+    noise = (cells.root_weight > 0) * cells.side**2 / (cells.root_weight + 1e-9)
+    rank = (fit.model / cells.side).argsort(1, descending=True)
+    flux, variance = (values.gather(1, rank).cumsum(1) for values in (fit.model * noise, noise**2))
+    return (flux / (variance + 1e-9).sqrt()).amax(1)

@@ -1,71 +1,70 @@
-"""What the ResNet learns from: blind fits of mocks, labelled by whether they hold a subhalo within reach."""
+"""What the ResNets learn from. The truth decides an image's label, and nothing else."""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from detector.fit.guess import LensFinder
-from detector.fit.smooth import FitSettings
-from detector.neural.faint import evidence
-from detector.neural.features import SCALES, Features, extract, map_coordinates
-from detector.neural.lightning_fit import Examples
-from detector.neural.resnet import ResNet50
-from simlens.generator import MockGenerator, Mocks
-from simlens.halo_field import AngularHaloes
+from detector.neural.examination import Examiner
+from detector.neural.networks import Examples, Network, PixelNetwork, ResidualNetwork
+from detector.neural.supply import Supply
 from simlens.runs import Arrays
-
-_FAINTEST = 3.0
-"""An image whose subhaloes all fall below this expected significance has no clear label, and is left out."""
+from simlens.sources.library import Split
 
 
-def examples(generator: MockGenerator, indices: range, finder: LensFinder, fit: FitSettings) -> Arrays:
-    """Maps, statistics and labels. The truth decides the label and whether an image is kept, nothing else."""
-    mocks = generator(indices)
-    features = extract(mocks.observation.to(generator.renderer.device, torch.float32), finder, fit).to("cpu")
-    assert mocks.scene.subhaloes is not None
-    label = mocks.scene.subhaloes.count > 0
-    keep = ~features.failed & (~label | (_expected_significance(mocks, features) > _FAINTEST))
-    columns = {"maps": features.maps.half(), "statistics": features.statistics, "label": label}
-    return {key: values[keep].numpy() for key, values in columns.items()}
+def fitted_examples(supply: Supply, examiner: Examiner, device: torch.device, split: Split, rows: range) -> Arrays:
+    """One shard for `Fitted`: the images are fitted blind, as they will be in use."""
+    observation, label = supply.labelled(split, np.array(rows), device)
+    return as_arrays(ResidualNetwork.inputs(examiner(observation)) | {"label": label})
 
 
-@torch.no_grad()
-def faint_examples(
-    generator: MockGenerator, indices: range, finder: LensFinder, fit: FitSettings, network: ResNet50
-) -> Arrays:
-    """For the `FaintHead`: every image, whether its subhalo is within reach or not."""
-    mocks = generator(indices)
-    features = extract(mocks.observation.to(generator.renderer.device, torch.float32), finder, fit)
-    assert mocks.scene.subhaloes is not None
-    inputs, label = evidence(network.logits(features), features).cpu(), mocks.scene.subhaloes.count > 0
-    keep = ~features.failed.cpu() & inputs.isfinite().all(1)
-    return {"evidence": inputs[keep].numpy(), "label": label[keep].numpy()}
+def as_arrays(examples: Examples) -> Arrays:
+    return {key: values.cpu().numpy() for key, values in examples.items()}
 
 
-def faint_loss(head: nn.Module, batch: Examples) -> Tensor:
-    return functional.binary_cross_entropy_with_logits(head(batch["evidence"])[:, 0], batch["label"])
+@dataclass(frozen=True)
+class Fitted:
+    """Fits cost more than the network does, so they are made once and held in memory."""
+
+    arrays: Arrays
+
+    def __len__(self) -> int:
+        return len(self.arrays["label"])
+
+    def batch(self, rows: np.ndarray, device: torch.device) -> Examples:
+        maps = self._map_rows[rows[self.arrays["suspect"][rows]]]
+        return {key: torch.from_numpy(v[maps if key == "maps" else rows]).to(device) for key, v in self.arrays.items()}
+
+    @cached_property
+    def _map_rows(self) -> np.ndarray:
+        return self.arrays["suspect"].cumsum() - 1
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Images are drawn or read again in every epoch, so that millions need no memory."""
+
+    supply: Supply
+    split: Split
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def batch(self, rows: np.ndarray, device: torch.device) -> Examples:
+        observation, label = self.supply.labelled(self.split, np.sort(rows), device)
+        return PixelNetwork.inputs(observation) | {"label": label.to(device)}
 
 
 def mirror(batch: Examples, diagonal: bool) -> Examples:
-    return batch | {"maps": batch["maps"].mT if diagonal else batch["maps"].flip(-1)}
+    return {key: (v.mT if diagonal else v.flip(-1)) if v.ndim == 4 else v for key, v in batch.items()}
 
 
-def loss(network: nn.Module, batch: Examples) -> Tensor:
-    return functional.binary_cross_entropy_with_logits(network(batch["maps"], batch["statistics"]), batch["label"])
-
-
-def _expected_significance(mocks: Mocks, features: Features) -> Tensor:
-    """[B] of each image's strongest subhalo, read from the reach of the templates nearest to it in size."""
-    assert mocks.scene.subhaloes is not None
-    haloes = AngularHaloes.of(mocks.scene.subhaloes, mocks.scene.geometry).to("cpu", torch.float32)
-    if not haloes.x.numel():
-        return torch.zeros(len(haloes))
-    pixel = mocks.observation.pixel_scale.cpu().float()[:, None]
-    radius = features.parameters[:, :1].exp() * pixel
-    place = map_coordinates(features.parameters, haloes.x / pixel, haloes.y / pixel)[:, None]
-    log_reach = functional.grid_sample(features.log_reach, place, padding_mode="border", align_corners=False)[:, :, 0]
-    step = ((haloes.scale / radius).log() - np.log(SCALES[0])) / np.log(SCALES[1] / SCALES[0])
-    small, middle, large = log_reach.unbind(1)
-    at_scale = torch.where(step < 1, small.lerp(middle, step.clamp(min=0)), middle.lerp(large, step - 1))
-    return (at_scale.exp() * haloes.strength / radius**2).amax(1)
+def loss(network: Network, batch: Examples) -> Tensor:
+    """Cross-entropy, and for smooth lenses also its square, with the network's own weight."""
+    label = batch["label"].float()
+    entropy = functional.binary_cross_entropy_with_logits(network(batch).float(), label, reduction="none")
+    return (entropy + network.tail_weight * (1 - label) * entropy**2).mean()

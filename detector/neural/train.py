@@ -1,243 +1,149 @@
-"""The `train` command: the lens finder, the ResNet on its blind fits, the faint head, then the thresholds."""
+"""The `train` command: the lens finder, the ResNet-50, then the thresholds."""
 
-from dataclasses import field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 
-from detector.fit.guess import LOCATOR_RANGE, LensFinder
-from detector.fit.smooth import FitSettings
+from detector.detections import OK
+from detector.fit.guess import LensFinder
 from detector.neural import guess_training, subhalo_training
-from detector.neural.calibration import Calibration, threshold_error
-from detector.neural.faint import FaintHead
-from detector.neural.lightning_fit import Task, TrainerSettings, learn
-from detector.neural.model import Conditions, Model, Validity, model_path, round_to_stored
-from detector.neural.resnet import ResNet50
+from detector.neural.calibration import Calibration, Conditions, plot_calibrations, threshold_error
+from detector.neural.learner import Learner, check_devices
+from detector.neural.lesson import Dataset, Stored, Task, TrainerSettings
+from detector.neural.model import Model, model_path, round_to_stored
+from detector.neural.networks import NETWORKS
+from detector.neural.recipe import TrainSettings, parse_recipe
+from detector.neural.subhalo_training import Fitted, Raw
+from detector.neural.supply import BLOCK, Supply
+from detector.neural.validity import Validity
+from simlens.catalogue import Catalogue
 from simlens.errors import InputError
-from simlens.generator import MockGenerator, SkySettings, fields_of
+from simlens.observation import Observation
 from simlens.parallel import choose_device
-from simlens.populations import Population
-from simlens.render import Systematics
-from simlens.runs import Arrays, Run, RunSettings, open_run, recorded_config
-from simlens.settings import Count, PathText, parse, settings
+from simlens.runs import Arrays, Run, open_run, recorded_config
 from simlens.sources.build import load_library
-from simlens.sources.library import Split
-from simlens.subhaloes import TrainingHaloes
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_SHARD = 200
-_FIRST_INDEX = {
-    "guess": 0,
-    "fits": 10**8,
-    "ideal": 2 * 10**8,
-    "real": 3 * 10**8,
-    "locate": 4 * 10**8,
-    "faint": 5 * 10**8,
-}
-"""Each use has its own mocks, so that no fit starts from a guess that was memorised."""
-_FAINT_HALOES = TrainingHaloes(count=(1, 1), v_max=(50, 100), r_max=(4, 14), distance=(0.7, 1.3))
-_FAINT_TRAINER = TrainerSettings(max_epochs=30, learning_rate=0.03)
-AtLeast16 = Annotated[int, Field(ge=16, le=10**8)]
-
-
-@settings
-class NetworkSettings:
-    """The ResNet-50 on the fit's residuals."""
-
-    width: Annotated[int, Field(ge=1, le=256)] = 16
-    fit: FitSettings = field(default_factory=FitSettings)
-    """Its `multipoles` follow the run's."""
-
-
-@settings
-class ImageCounts:
-    """How many mocks each stage draws."""
-
-    guess: AtLeast16 = 80_000
-    training: AtLeast16 = 50_000
-    validation: AtLeast16 = 2_000
-    calibration: AtLeast16 = 30_000
-    real_calibration: AtLeast16 = 10_000
-
-
-@settings
-class TrainSettings(SkySettings, RunSettings):
-    """Keys of `simlens train`."""
-
-    population: Population = field(default_factory=lambda: Population(model="wide"))
-    training: TrainingHaloes = field(
-        default_factory=lambda: TrainingHaloes(share=0.6, v_max=(35, 158), r_max=(1.5, 24))
-    )
-    systematics: Systematics = field(
-        default_factory=lambda: Systematics(noise_correlation=0.4, psf_variation=0.15, psf_error=0.1)
-    )
-    """Every third shard of training images has these, with any noise correlation up to the one given."""
-    detector: NetworkSettings = field(default_factory=NetworkSettings)
-    images: ImageCounts = field(default_factory=ImageCounts)
-    trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    guess_epochs: Count = 6
-    start_from: PathText | None = None
-    """A model whose lens finder is kept, and whose ResNet is the starting point."""
-    logger: Literal["csv", "wandb"] = "csv"
+_SHARD = 2 * BLOCK
+_FINDER_VALIDATION = 2_000
 
 
 def train(**keys: Any) -> Path:
     """Train and calibrate a detector, and give the path of its model file. Keywords: `TrainSettings`."""
-    config = parse(TrainSettings, keys)
-    training = _Training(config)
-    start = [] if config.start_from is None else [model_path(config.start_from)]
-    with open_run("train", config, [*config.input_files(), *start]) as run:
+    training = Training(parse_recipe(keys))
+    config = training.config
+    inputs = [*config.input_files(), *([model_path(config.start_from)] if config.start_from else [])]
+    with open_run("train", config, [*inputs, *([Path(config.input)] if config.input else [])]) as run:
         if not run.finished("model.pt"):
             training.complete(run)
         return run.path / "model.pt"
 
 
-class _Training:
+class Training:
+    """A model in the making, and the stages that make it."""
+
     def __init__(self, config: TrainSettings) -> None:
-        self.config, self.device = config, choose_device(config.device)
-        self.library = load_library(config.sources)
-        self.fit = replace(config.detector.fit, multipoles=config.multipoles)
-        if config.lens_light == "present":
-            raise InputError("The detector reads images whose lens light is gone: use lens_light=subtracted.")
+        catalogue = None if config.input is None else Catalogue(config.input)
+        self.config = config = config if catalogue is None else _following(config, catalogue)
+        if config.lens_light != "subtracted":
+            raise InputError("Training covers images both with and without the lens galaxy: leave lens_light out.")
+        self.device, kind = choose_device(config.device), config.detector
+        check_devices(config.trainer, self.device)
+        self.supply = Supply(config, load_library(config.sources), catalogue)
         torch.manual_seed(config.seed)
-        self.finder, self.network = LensFinder(), ResNet50(config.detector.width)
-        self.faint = FaintHead()
+        finder, network = LensFinder(), NETWORKS[kind.input](kind.width)
         if config.start_from is not None:
             start = Model.load(config.start_from, self.device)
-            if start.config["detector"]["width"] != config.detector.width:
-                raise InputError(
-                    f"start_from={config.start_from} needs detector.width={start.config['detector']['width']}."
-                )
-            self.finder, self.network = start.finder, start.network
+            finder, same = (
+                start.finder,
+                all(start.config["detector"][k] == getattr(kind, k) for k in ("input", "width")),
+            )
+            network = start.network if same else network
+        fit = kind.fit.adapted(config.multipoles, config.camera().pixel_scale)
+        validity = Validity.trained_on(config, any_size=kind.input == "residuals")
+        self.model = Model(finder, network, fit, validity, recorded_config(config))
 
     def complete(self, run: Run) -> None:
-        config, counts, losses = self.config, self.config.images, {}
+        config, model, losses = self.config, self.model, {}
+        learner = Learner(run, self.device, config.seed, config.logger)
         if config.start_from is None:
-            task = Task("guesser", self.finder.guesser, guess_training.loss, guess_training.mirror)
-            trainer = replace(config.trainer, max_epochs=config.guess_epochs, learning_rate=5e-3)
-            losses["guesser"] = self._learn(run, task, "guess", counts.guess, trainer)
-            self.finder.locator.load_state_dict(self.finder.guesser.state_dict())
-            task, trainer = replace(task, name="locator", network=self.finder.locator), replace(trainer, max_epochs=3)
-            losses["locator"] = self._learn(run, task, "locate", counts.guess // 2, trainer)
-        task = Task("resnet", self.network, subhalo_training.loss, subhalo_training.mirror)
-        losses["resnet"] = self._learn(run, task, "fits", counts.training, config.trainer)
-        task = Task("faint", self.faint, subhalo_training.faint_loss, lambda batch, diagonal: batch)
-        losses["faint"] = self._learn(run, task, "faint", counts.training // 10, _FAINT_TRAINER)
-
-        model = Model(self.finder, self.network, self.faint, self.fit, self._validity(), recorded_config(config))
-        thresholds = {}
-        sizes: dict[Conditions, int] = {"ideal": counts.calibration, "real": counts.real_calibration}
-        for conditions, count in sizes.items():
-            smooth = run.gather(
-                f"calibration-{conditions}", count, _SHARD, partial(self._smooth_scores, model, conditions)
+            task = Task("finder", model.finder, guess_training.loss, guess_training.mirror, "thumbnail")
+            trainer = TrainerSettings(
+                max_epochs=config.finder_epochs,
+                batch_size=max(128, 2 * config.trainer.devices),
+                learning_rate=5e-3,
+                precision=config.trainer.precision,
+                devices=config.trainer.devices,
             )
-            model.calibration[conditions] = Calibration.of(smooth["score"])
-            thresholds[conditions] = {
-                "lenses": count,
-                "without_score": int(np.isnan(smooth["score"]).sum()),
-                "threshold_at_1e-4": model.calibration[conditions].threshold(1e-4),
-                "threshold_error": threshold_error(smooth["score"], smooth["galaxy"], 1e-4),
-            }
+            losses["finder"] = learner.learn(task, partial(self.finder_examples, run), trainer)
+            round_to_stored(model.finder)
+        task = Task("resnet", model.network, subhalo_training.loss, subhalo_training.mirror, model.network.picture)
+        losses["resnet"] = learner.learn(task, partial(self.network_examples, run), config.trainer)
+        round_to_stored(model.network)
+
+        counts: dict[Conditions, int] = {"ideal": config.images.calibration, "real": config.images.real_calibration}
+        thresholds = {conditions: self._calibrate(run, conditions, count) for conditions, count in counts.items()}
         model.save(run.path / "model.pt")
-        run.save_figure("calibration", _plot_calibration(model))
+        run.save_figure("calibration", plot_calibrations(model.calibration))
         run.save_summary({"validation_loss": losses, "calibration": thresholds})
         run.discard_shards()
 
-    def _learn(self, run: Run, task: Task, use: str, count: int, trainer: TrainerSettings) -> float:
-        training = run.gather(f"{use}-train", count, _SHARD, partial(self._examples, use, "train"))
-        validation = run.gather(
-            f"{use}-validation",
-            self.config.images.validation,
-            _SHARD,
-            partial(self._examples, use, "validation"),
+    def finder_examples(self, run: Run) -> tuple[Dataset, Dataset]:
+        counts, shard = self.config.images, partial(guess_training.examples, self.supply, self.device)
+        training = run.gather("finder-train", counts.finder, _SHARD, partial(shard, "train"))
+        validation = min(counts.validation, _FINDER_VALIDATION)
+        return Stored(training), Stored(
+            run.gather("finder-validation", validation, _SHARD, partial(shard, "validation"))
         )
-        loss = learn(task, (training, validation), trainer, run, self.device, self.config.seed, self.config.logger)
-        round_to_stored(task.network)
-        return loss
 
-    def _examples(self, use: str, split: Split, items: range) -> Arrays:
-        real, indices = items.start // _SHARD % 3 == 2, _shifted(items, use)
-        if use == "fits":
-            return subhalo_training.examples(self._generator(split, real, items), indices, self.finder, self.fit)
-        if use == "faint":
-            generator = self._generator(split, False, items, training=_FAINT_HALOES)
-            return subhalo_training.faint_examples(generator, indices, self.finder, self.fit, self.network)
-        # A thumbnail shows neither subpixel detail nor the image's edge.
-        camera = self.config.camera()
-        changes: dict[str, Any] = {"size": None}
-        changes["instrument"] = replace(camera, supersampling=1, size=max(8, round(4.8 / camera.pixel_scale)))
-        if use == "locate":
-            changes["population"] = replace(self.config.population, centre_offset=(0, LOCATOR_RANGE))
-        return guess_training.examples(self._generator(split, real, items, **changes), indices)
-
-    def _smooth_scores(self, model: Model, conditions: Conditions, items: range) -> Arrays:
-        mocks = self._generator("validation", conditions == "real", items, subhaloes="none")(
-            _shifted(items, conditions)
+    def network_examples(self, run: Run) -> tuple[Dataset, Dataset]:
+        counts, supply = self.config.images, self.supply
+        if self.config.detector.input == "pixels":
+            return Raw(supply, "train", counts.training), Raw(supply, "validation", counts.validation)
+        shard = partial(subhalo_training.fitted_examples, supply, self.model.examiner, self.device)
+        return (
+            Fitted(run.gather("fits-train", counts.training, _SHARD, partial(shard, "train"))),
+            Fitted(run.gather("fits-validation", counts.validation, _SHARD, partial(shard, "validation"))),
         )
-        return {"score": model.score(mocks.observation)[0], "galaxy": mocks.scene.source.galaxy.numpy()}
 
-    def _generator(self, split: Split, real: bool, items: range, **changes: Any) -> MockGenerator:
-        systematics = Systematics()
-        if real:
-            level = np.random.default_rng([self.config.seed, items.start]).random()
-            systematics = replace(
-                self.config.systematics, noise_correlation=level * self.config.systematics.noise_correlation
-            )
-        own: dict[str, Any] = {
-            "split": split,
-            "subhaloes": "training",
-            "training": self.config.training,
-            "systematics": systematics,
+    def smooth_lenses(self, conditions: Conditions, rows: range) -> Arrays:
+        """One shard of a calibration: what the network reads, each lens's galaxy, and whether it can have a score."""
+        batches = list(self.supply.mocks(conditions, "validation", np.array(rows), self.device))
+        inputs, status, _ = self.model.examine(Observation.join([mocks.observation for mocks in batches]))
+        galaxy = torch.cat([mocks.scene.source.galaxy for mocks in batches])
+        return subhalo_training.as_arrays(inputs | {"galaxy": galaxy}) | {"scored": status == OK}
+
+    def _calibrate(self, run: Run, conditions: Conditions, count: int) -> dict[str, Any]:
+        scores, galaxies = [], []
+        for shard in run.shards(f"calibration-{conditions}", count, _SHARD, partial(self.smooth_lenses, conditions)):
+            logits = self.model.logits({key: torch.from_numpy(values).to(self.device) for key, values in shard.items()})
+            scores.append(np.where(shard["scored"], logits, np.nan))
+            galaxies.append(shard["galaxy"])
+        score = np.concatenate(scores)
+        calibration = self.model.calibration[conditions] = Calibration.of(score)
+        return {
+            "lenses": count,
+            "without_score": int(np.isnan(score).sum()),
+            "threshold_at_1e-4": calibration.threshold(1e-4),
+            "threshold_error": threshold_error(score, np.concatenate(galaxies), 1e-4),
+            "above_threshold": int((score > calibration.threshold(1e-4)).sum()),
         }
-        return MockGenerator(
-            device=self.device, library=self.library, **fields_of(self.config, SkySettings) | own | changes
+
+
+def _following(config: TrainSettings, catalogue: Catalogue) -> TrainSettings:
+    """`config` with the sky of `catalogue`, so that the other stages draw the same kind of lens."""
+    stored = catalogue.config
+    if stored.split != "train":
+        raise InputError(
+            f"{catalogue.path} holds {stored.split} galaxies, which never enter training: mock it with split=train."
         )
-
-    def _validity(self) -> Validity:
-        """The training ranges, widened by the errors with which the fit measures them."""
-        camera, population = self.config.camera(), self.config.population.resolved()
-        assert population.einstein_radius and population.signal_to_noise
-        area = 1 / float(camera.kernel.square().sum())
-        return Validity(
-            pixel_scale=(0.97 * camera.pixel_scale, 1.03 * camera.pixel_scale),
-            psf_area=(0.6 * area, 1.7 * area),
-            centre_offset=(0.0, 0.6 * LOCATOR_RANGE),
-            einstein_radius=(0.8 * population.einstein_radius[0], 1.2 * population.einstein_radius[1]),
-            noise_correlation=(0.0, self.config.systematics.noise_correlation + 0.1),
-            signal_to_noise=(0.5 * population.signal_to_noise[0], 1.2 * population.signal_to_noise[1]),
+    if stored.subhaloes != "training" or not 0 < stored.training.share < 1 or len(catalogue) < 16:
+        raise InputError(
+            f"{catalogue.path} needs 16 or more images, with and without subhaloes: mock it with subhaloes=training."
         )
-
-
-def _shifted(items: range, use: str) -> range:
-    return range(items.start + _FIRST_INDEX[use], items.stop + _FIRST_INDEX[use])
-
-
-def _plot_calibration(model: Model) -> "Figure":
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    rates = np.geomspace(1e-5, 0.005, 50)
-    for (conditions, calibration), colour in zip(model.calibration.items(), ("C0", "C1"), strict=True):
-        shares = np.arange(1, len(calibration.top_scores) + 1) / calibration.lenses
-        axes.step(
-            calibration.top_scores,
-            shares,
-            color=colour,
-            label=f"{conditions}: {calibration.lenses:,} smooth lenses",
-        )
-        axes.plot([calibration.threshold(rate) for rate in rates], rates, "--", color=colour)
-    axes.set(
-        yscale="log",
-        xlabel="Threshold (logit)",
-        ylabel="False-positive rate",
-        title="Measured, and the fitted tail",
-    )
-    axes.legend()
-    return figure
+    sky = catalogue.sky(config, TrainSettings(), free=("seed", "sources", "systematics", "lens_light"))
+    images = replace(config.images, training=len(catalogue))
+    return replace(config, **sky, sources=config.sources or stored.sources, training=stored.training, images=images)

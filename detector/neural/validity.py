@@ -1,0 +1,76 @@
+"""What a model is valid for, and the status of an image that it is not."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from detector.detections import OK
+from detector.neural.examination import Examination
+from simlens.generator import SkySettings
+from simlens.observation import Observation
+
+_LARGEST_SOURCE = 0.7
+"""rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
+_MOST_UNEXPLAINED, _BRIGHTEST_CENTRE = 0.2, 3.0
+_MOST_STRAIN = 20.0
+"""An inner image can fill the ring of a true lens. A galaxy does so too, but only an odd lens can then explain it."""
+
+
+@dataclass(frozen=True)
+class Validity:
+    """The ranges within which a model's false-positive rate holds."""
+
+    pixel_scale: tuple[float, float]
+    psf_area: tuple[float, float]
+    """1 / Σ psf², in pixels."""
+    centre_offset: tuple[float, float]
+    """Arcsec from the middle of the image."""
+    einstein_radius: tuple[float, float]
+    noise_correlation: tuple[float, float]
+    signal_to_noise: tuple[float, float]
+    size: tuple[int, int] | None
+    """The height and width that a network on raw pixels needs."""
+
+    @classmethod
+    def trained_on(cls, sky: SkySettings, any_size: bool) -> Self:
+        """The training ranges, widened by the errors with which the fit measures them."""
+        camera, population = sky.camera(), sky.population.resolved()
+        assert population.einstein_radius and population.signal_to_noise
+        area = 1 / float(camera.kernel.square().sum())
+        return cls(
+            pixel_scale=(0.97 * camera.pixel_scale, 1.03 * camera.pixel_scale),
+            psf_area=(0.5 * area, 1.7 * area),
+            centre_offset=(0.0, 0.6),
+            einstein_radius=(0.8 * population.einstein_radius[0], 1.2 * population.einstein_radius[1]),
+            noise_correlation=(0.0, sky.systematics.noise_correlation + 0.1),
+            signal_to_noise=(0.375 * population.signal_to_noise[0], 1.2 * population.signal_to_noise[1]),
+            size=None if any_size else (camera.grid.height, camera.grid.width),
+        )
+
+    def status(self, observation: Observation, examination: Examination) -> np.ndarray:
+        """For each image, "ok" or the first reason why it can have no score."""
+
+        def outside(value: Tensor, limits: tuple[float, float]) -> Tensor:
+            return ~((value >= limits[0]) & (value <= limits[1]))
+
+        features, shape, scale = examination.features, observation.image.shape[1:], observation.pixel_scale
+        radius, centre = features.estimate.parameters[:, 0].exp(), features.estimate.parameters[:, 4:6]
+        room = (centre.new_tensor(shape[::-1]) / 2 - centre.abs()).amin(1)
+        filled, outshining = (examination.central_light > _BRIGHTEST_CENTRE).unbind(1)
+        faults = {
+            "pixel_scale_not_validated": outside(scale, self.pixel_scale),
+            "size_not_validated": scale.new_full(scale.shape, self.size not in (None, shape)).bool(),
+            "psf_not_validated": outside(1 / observation.psf.square().sum((1, 2)), self.psf_area),
+            "fit_failed": features.failed,
+            "noise_too_correlated": outside(examination.noise_correlation, self.noise_correlation),
+            "signal_to_noise_too_low": features.signal_to_noise < self.signal_to_noise[0],
+            "signal_to_noise_too_high": features.signal_to_noise > self.signal_to_noise[1],
+            "off_centre": outside(examination.expected_centre.norm(dim=1) * scale, self.centre_offset),
+            "einstein_radius_not_validated": outside(radius * scale, self.einstein_radius),
+            "ring_outside_image": room < radius,
+            "light_at_centre": outshining | (filled & (features.strain > _MOST_STRAIN)),
+            "not_a_lens": (features.source_radius > _LARGEST_SOURCE) | (features.unexplained > _MOST_UNEXPLAINED),
+        }
+        return np.select([fault.cpu().numpy() for fault in faults.values()], list(faults), OK)
