@@ -122,7 +122,7 @@ class Lesson(lightning.LightningModule):
     def on_train_epoch_end(self) -> None:
         """The plateau rule. Lightning's own scheduler steps after the checkpoint, and so would not resume exactly."""
         group = self.trainer.optimizers[0].param_groups[0]
-        self.log("learning_rate", group["lr"], sync_dist=True)
+        self.log("learning_rate", group["lr"], batch_size=1, sync_dist=True)
         if self.config.schedule == "plateau" and not self._converged():
             loss = self.trainer.callback_metrics["validation_loss"]
             self.flat_epochs.add_(1).mul_(~(loss < self.best_loss))

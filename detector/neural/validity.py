@@ -13,9 +13,9 @@ from simlens.observation import Observation
 
 _LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
-_MOST_UNEXPLAINED, _BRIGHTEST_CENTRE = 0.2, 3.0
-_MOST_STRAIN = 20.0
-"""An inner image can fill the ring of a true lens. A galaxy does so too, but only an odd lens can then explain it."""
+_MOST_UNEXPLAINED = 0.2
+_FILLED, _DIMMER, _MOST_STRAIN, _SHALLOWEST = 3.0, -5.0, 20.0, 1.6
+"""An inner image can fill the ring of a true lens, but it is dimmer than the arcs, and needs no odd lens."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class Validity:
         features, shape, scale = examination.features, observation.image.shape[1:], observation.pixel_scale
         radius, centre = features.estimate.parameters[:, 0].exp(), features.estimate.parameters[:, 4:6]
         room = (centre.new_tensor(shape[::-1]) / 2 - centre.abs()).amin(1)
-        filled, outshining = (examination.central_light > _BRIGHTEST_CENTRE).unbind(1)
+        over_ring, over_arcs = examination.central_light.unbind(1)
+        odd = (features.strain > _MOST_STRAIN) | (features.estimate.parameters[:, 1] < _SHALLOWEST)
         faults = {
             "pixel_scale_not_validated": outside(scale, self.pixel_scale),
             "size_not_validated": scale.new_full(scale.shape, self.size not in (None, shape)).bool(),
@@ -70,7 +71,7 @@ class Validity:
             "off_centre": outside(examination.expected_centre.norm(dim=1) * scale, self.centre_offset),
             "einstein_radius_not_validated": outside(radius * scale, self.einstein_radius),
             "ring_outside_image": room < radius,
-            "light_at_centre": outshining | (filled & (features.strain > _MOST_STRAIN)),
+            "light_at_centre": (over_ring > _FILLED) & (odd | (over_arcs > _DIMMER)),
             "not_a_lens": (features.source_radius > _LARGEST_SOURCE) | (features.unexplained > _MOST_UNEXPLAINED),
         }
         return np.select([fault.cpu().numpy() for fault in faults.values()], list(faults), OK)
