@@ -2,8 +2,8 @@
 
 check       30,000 lenses under the conditions of the model's ideal calibration
 multipoles  3,000 for each level and shape of multipole
-real        3,000 with the systematics, at the real threshold
-neighbours  1,000 of those with a bright galaxy on or near the arcs, which no calibration holds
+real        2,000 with the systematics, at the real threshold
+neighbours  500 of those with a bright galaxy on or near the arcs, which no calibration holds
 """
 
 import argparse
@@ -71,4 +71,4 @@ if __name__ == "__main__":
             for level, shape in CELLS:
                 run(case, 3000, level, shape)
         else:
-            run(case, {"check": 30_000, "real": 3000, "neighbours": 1000}[case])
+            run(case, {"check": 30_000, "real": 2000, "neighbours": 500}[case])

@@ -14,7 +14,7 @@ from detector.fit.pixels import Pixels
 from detector.fit.smooth import Estimate, fit_smooth
 from detector.fit.source_grid import SourceGrid
 from detector.neural import guess_training
-from detector.neural.examination import FitSettings
+from detector.neural.fit_settings import FitSettings
 from simlens import Lens, LensLight, Renderer, Subhaloes
 from simlens.psf import convolve
 from simlens.ray_tracing import smooth_deflection

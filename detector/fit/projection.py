@@ -20,6 +20,7 @@ class Projection:
     directions: Tensor
     """[B, K, P + E] what each does that no source can undo."""
     curvature: Tensor
+    """[B, K, K] of χ²/2, in float64 as are its inverse and its downhill slope."""
     covariance: Tensor
     pull: Tensor
     change: Tensor

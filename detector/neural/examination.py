@@ -1,11 +1,9 @@
 """Fitting each image only as hard as it needs: quickly for all, finely for suspects, and afresh where doubt remains."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Self
+from dataclasses import dataclass
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,63 +11,13 @@ from detector.fit.guess import LensFinder
 from detector.fit.pixels import Pixels
 from detector.fit.smooth import Estimate, SmoothFit, Stage, fit_smooth
 from detector.neural.features import STATISTICS, Features
+from detector.neural.fit_settings import FitSettings
 from simlens.batch import Batch
 from simlens.observation import Observation
 from simlens.parallel import map_chunks
-from simlens.settings import Count, settings
 
 SUMMARY = STATISTICS + 4
 _QUICK_CHUNK, _FINE_CHUNK = {"cpu": 16, "cuda": 512}, {"cpu": 6, "cuda": 256}
-_STAGES = "quick", "second", "fine", "race", "final"
-_TINY, _SMALL, _MEDIUM = (80, 24, 16), (144, 44, 32), (176, 64, 56)
-_LARGE, _LARGEST = (240, 88, 112), (256, 112, 128)
-
-
-def _stage(cells: tuple[int, int, int], source_size: int, steps: int, loosening: float) -> Stage:
-    return Stage(cells=cells, source_size=source_size, steps=steps, loosening=loosening)
-
-
-@settings
-class Limits:
-    """A fit beyond any of these is in doubt. See `Features`."""
-
-    log_odds: float
-    misfit: float
-
-    def exceeded(self, features: Features) -> Tensor:
-        return features.failed | (features.log_odds > self.log_odds) | (features.misfit > self.misfit)
-
-
-@settings
-class FitSettings:
-    """A trained model holds the settings of the fit that it learned from."""
-
-    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
-    """The largest multipole amplitude that the smooth lens may have."""
-    quick: tuple[Stage, ...] = (_stage(_TINY, 8, 2, 1), _stage(_SMALL, 12, 2, 0.2))
-    """For every image, from the likeliest guess."""
-    second: tuple[Stage, ...] = (_stage(_MEDIUM, 14, 2, 0.2),)
-    """Goes on from there, for a fit beyond the `suspect` limits."""
-    fine: tuple[Stage, ...] = (_stage(_LARGE, 20, 1, 0.1),)
-    """And from there, for one that still is."""
-    race: tuple[Stage, ...] = (_stage(_SMALL, 12, 4, 1),)
-    """From each of the other guesses, for a fine fit beyond the `restart` limits."""
-    final: tuple[Stage, ...] = (_stage(_MEDIUM, 15, 3, 0.2), _stage(_LARGEST, 25, 1, 0.1))
-    """Goes on from the race's winner."""
-    suspect: Limits = field(default_factory=lambda: Limits(log_odds=2, misfit=7))
-    restart: Limits = field(default_factory=lambda: Limits(log_odds=4, misfit=7))
-    probes: Count = 10
-    """Noise vectors that normalise the matched filter. All but the quick fit have twice as many."""
-
-    def adapted(self, multipoles: float, pixel_scale: float) -> Self:
-        """For other multipoles, and with fewer blocks of pixels where these are larger than Hubble's."""
-
-        def thinned(stage: Stage) -> Stage:
-            blocks, split, pieces = stage.cells
-            return replace(stage, cells=(max(split, round(blocks * min(1, 0.05 / pixel_scale))), split, pieces))
-
-        stages: dict[str, Any] = {name: tuple(map(thinned, getattr(self, name))) for name in _STAGES}
-        return replace(self, multipoles=multipoles, **stages)
 
 
 @dataclass(frozen=True)
@@ -150,10 +98,8 @@ class Examiner:
         """From whichever of the other guesses leads to the best evidence."""
         config, others = self.config, guesses.shape[1] - 1
         image = torch.arange(len(pixels), device=guesses.device)
-        each, starts = (
-            image.repeat_interleave(others),
-            Estimate.starting(guesses[:, 1:].flatten(0, 1), config.multipoles),
-        )
+        each = image.repeat_interleave(others)
+        starts = Estimate.starting(guesses[:, 1:].flatten(0, 1), config.multipoles)
         race = fit_smooth(pixels[each], starts, config.race, config.multipoles, ring=guesses[each, 0])
         evidence = race.log_evidence().view(-1, others)
         winner = evidence.where(evidence.isfinite(), -torch.inf).argmax(1)
@@ -165,9 +111,8 @@ def _central_light(pixels: Pixels, estimate: Estimate) -> Tensor:
     planes = torch.stack([pixels.weight, pixels.weight * pixels.image])
     weight, flux = functional.avg_pool2d(planes, 2, divisor_override=1)
     squared = ((pixels.x[::2] + 0.5 - x) ** 2 + (pixels.y[::2, None] + 0.5 - y) ** 2) / (2 * log_radius).exp()
-    (centre, variance), (ring, _) = (
-        torch.stack([(flux * zone).sum((1, 2)), torch.ones_like(x[:, 0, 0])]) / ((weight * zone).sum((1, 2)) + 1e-9)
-        for zone in (squared < 0.2, (squared - 1).abs() < 0.4)
-    )
+    zones = torch.stack([squared < 0.2, (squared - 1).abs() < 0.4])
+    total = (weight * zones).sum((2, 3)) + 1e-9
+    centre, ring = (flux * zones).sum((2, 3)) / total
     arcs = (flux / (weight + 0.3) * (squared > 0.6)).amax((1, 2))
-    return (centre[:, None] - torch.stack([0.8 * ring, 0.7 * arcs], 1)) / variance.sqrt()[:, None]
+    return (centre[:, None] - torch.stack([0.8 * ring, 0.7 * arcs], 1)) * total[0, :, None].sqrt()

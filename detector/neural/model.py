@@ -16,7 +16,8 @@ from torch.nn import functional
 from detector.detections import OK
 from detector.fit.guess import LensFinder
 from detector.neural.calibration import Calibration, Conditions
-from detector.neural.examination import Examination, Examiner, FitSettings
+from detector.neural.examination import Examination, Examiner
+from detector.neural.fit_settings import FitSettings
 from detector.neural.networks import NETWORKS, Examples, Network, PixelNetwork
 from detector.neural.validity import Validity
 from simlens.errors import InputError

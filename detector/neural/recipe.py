@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import Field
 
-from detector.neural.examination import FitSettings
+from detector.neural.fit_settings import FitSettings
 from detector.neural.lesson import TrainerSettings
 from detector.neural.networks import Input
 from simlens.errors import InputError
@@ -20,7 +20,7 @@ from simlens.runs import RunSettings
 from simlens.settings import Count, PathText, parse, settings
 from simlens.subhaloes import TrainingHaloes
 
-AtLeast16 = Annotated[int, Field(ge=16, le=10**9)]
+AtLeast16 = Annotated[int, Field(ge=16, le=10**8)]
 
 
 @settings

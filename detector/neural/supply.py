@@ -23,7 +23,8 @@ Use = Literal["finder", "network", "ideal", "real"]
 """The last two are the calibrations."""
 BLOCK = 100
 """Consecutive mocks that are observed under the same conditions."""
-_FIRST_INDEX: dict[Use, int] = {"finder": 0, "network": 10**9, "ideal": 2 * 10**9, "real": 3 * 10**9}
+_FIRST_INDEX: dict[Use, int] = {"network": 10**9, "ideal": 2 * 10**9, "real": 3 * 10**9, "finder": 4 * 10**9}
+"""All lie beyond the last index of any catalogue."""
 _FAR_FROM_THE_MIDDLE = {6: 0.4, 7: 1.0}
 """Arcsec, for two of every eight of the finder's blocks."""
 _NEIGHBOURS = 0.2
