@@ -64,7 +64,8 @@ def threshold_error(scores: np.ndarray, galaxy: np.ndarray, rate: float) -> floa
     """The standard error of the threshold. Whole galaxies are resampled, since poor fits cluster by galaxy."""
     groups, random = [scores[galaxy == name] for name in np.unique(galaxy)], np.random.default_rng(0)
     samples = (np.concatenate([groups[i] for i in random.integers(len(groups), size=len(groups))]) for _ in range(200))
-    return float(np.std([Calibration.of(sample).threshold(rate) for sample in samples]))
+    usable = (sample for sample in samples if np.isfinite(sample).sum() > _FEWEST)
+    return float(np.std([Calibration.of(sample).threshold(rate) for sample in usable]))
 
 
 def nominal_logit(sigma: float) -> float:

@@ -24,7 +24,7 @@ from simlens.settings import PathText, Positive, parse, settings
 
 REAL_MULTIPOLES = 0.01
 """What real lenses are taken to have."""
-_POOR_FIT = 12.0
+_POOR_FIT = 15.0
 """Above this misfit the residuals could hide a subhalo, so a low score is not a non-detection."""
 _PREDICTION_PROBES = 64
 _PREDICTED_SCALES = tuple(np.geomspace(0.01, 8, 10).tolist())

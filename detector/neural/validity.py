@@ -14,8 +14,6 @@ from simlens.observation import Observation
 _LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
 _MOST_UNEXPLAINED = 0.2
-_FILLED, _DIMMER, _MOST_STRAIN, _SHALLOWEST = 3.0, -5.0, 20.0, 1.6
-"""An inner image can fill the ring of a true lens, but it is dimmer than the arcs, and needs no odd lens."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,6 @@ class Validity:
         features, shape, scale = examination.features, observation.image.shape[1:], observation.pixel_scale
         radius, centre = features.estimate.parameters[:, 0].exp(), features.estimate.parameters[:, 4:6]
         room = (centre.new_tensor(shape[::-1]) / 2 - centre.abs()).amin(1)
-        over_ring, over_arcs = examination.central_light.unbind(1)
-        odd = (features.strain > _MOST_STRAIN) | (features.estimate.parameters[:, 1] < _SHALLOWEST)
         faults = {
             "pixel_scale_not_validated": outside(scale, self.pixel_scale),
             "size_not_validated": scale.new_full(scale.shape, self.size not in (None, shape)).bool(),
@@ -71,7 +67,18 @@ class Validity:
             "off_centre": outside(examination.expected_centre.norm(dim=1) * scale, self.centre_offset),
             "einstein_radius_not_validated": outside(radius * scale, self.einstein_radius),
             "ring_outside_image": room < radius,
-            "light_at_centre": (over_ring > _FILLED) & (odd | (over_arcs > _DIMMER)),
+            "light_at_centre": _light_at_centre(examination),
             "not_a_lens": (features.source_radius > _LARGEST_SOURCE) | (features.unexplained > _MOST_UNEXPLAINED),
         }
         return np.select([fault.cpu().numpy() for fault in faults.values()], list(faults), OK)
+
+
+def _light_at_centre(examination: Examination) -> Tensor:
+    """An inner image can fill the ring of a true lens, but it is dim beside the arcs, and needs no odd lens.
+
+    The limits lie between unlensed deep-field galaxies and lenses of the `wide` population.
+    """
+    features, (over_ring, over_arcs) = examination.features, examination.central_light.unbind(1)
+    filled = over_ring > (0.065 * features.signal_to_noise).clamp(min=3)
+    odd = (features.strain > 20) | (features.estimate.parameters[:, 1] < 1.6)
+    return filled & ((over_arcs > -5) | (odd & (over_arcs > -0.45 * features.signal_to_noise)))
