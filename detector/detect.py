@@ -22,12 +22,12 @@ from simlens.generator import Seed
 from simlens.grid import PIXELS_PER_SHARD
 from simlens.lens_table import LensRow, read_lens_table
 from simlens.observation import Observation
-from simlens.runs import Arrays, RunSettings, open_run
+from simlens.runs import Arrays, SharedRunSettings, open_run
 from simlens.settings import PathText, parse, settings
 
 
 @settings
-class DetectSettings(ThresholdSettings, RunSettings):
+class DetectSettings(ThresholdSettings, SharedRunSettings):
     """Keys of `simlens detect`."""
 
     input: PathText
@@ -53,7 +53,7 @@ def detect(**keys: Any) -> Path:
             run.save_summary(tally.summary() | detector.summary())
             run.discard_shards()
             logging.getLogger("simlens").warning(tally.message())
-        return path
+    return path
 
 
 class _Mocks:

@@ -64,7 +64,7 @@ def sensitivity(**keys: Any) -> Path:
     with open_run("sensitivity", config, [*config.input_files(), detector.path]) as run:
         if not run.finished("sensitivity.fits"):
             run.save_summary(describe_maps(make_maps(run, sample, detector, config.calls), config.f_sub))
-        return run.path / "sensitivity.fits"
+    return run.path / "sensitivity.fits"
 
 
 def excess(**keys: Any) -> Path:
@@ -83,7 +83,7 @@ def excess(**keys: Any) -> Path:
 def make_maps(run: Run, sample: LensSample, detector: Detector, calls: int) -> list[SensitivityMap]:
     """Measure every lens's map, and store them with their figure."""
     shards = run.shards("maps", len(sample), 1, lambda lens: measure_map(sample, lens.start, detector, calls))
-    maps = [as_map(sample, lens, detector, calls, arrays) for lens, arrays in enumerate(shards)]
+    maps = [as_map(sample, lens, detector, arrays) for lens, arrays in enumerate(shards)]
     save_maps(run.path / "sensitivity.fits", maps)
     run.save_figure("sensitivity", plot_maps(maps[:SHOWN]))
     return maps

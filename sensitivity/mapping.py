@@ -21,7 +21,12 @@ from simlens.runs import Arrays
 from simlens.subhaloes import Host, radii
 
 LOG_MASSES = np.linspace(7, 11, 41)
-_ROUNDS = 5
+_ROUND = 40
+_VARIANCE_PER_COUNT = 6e-4
+"""A map is finished once the variance of its CDM count, at f_sub = 0.01, is under this times the count.
+
+That spends calls in proportion to each lens's count, which gives the sample's total the smallest error.
+"""
 _PREDICTION_IMAGES = 5
 _TYPICAL_SIGNIFICANCE = 7.0
 _FIELD_SPACING = 0.33
@@ -35,7 +40,8 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
     x, y = x[inside], y[inside]
     model = _Completeness(_log_prediction(sample, lens, detector, x, y, random), _field_basis(host, x, y))
     cold = MassFunction()
-    for turn, count in enumerate(map(len, np.array_split(range(calls), _ROUNDS))):
+    pixel_mass, spent = host.mass / len(x), 0
+    for turn, count in enumerate(map(len, np.array_split(range(calls), max(3, math.ceil(calls / _ROUND))))):
         estimate = model.threshold(model.mean).clip(max=LOG_MASSES[-1] + 0.1)
         # Most calls go where the counts come from. The rest keep the whole area honest.
         counts = cold.above(estimate - 0.3)
@@ -46,16 +52,18 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
         haloes = np.stack([mass, radii(mass, host, sample.haloes, random=random), x[pixel], y[pixel]])
         scene = sample.populated([lens] * count, list(haloes.T[..., None]))
         model.update(step, pixel, sample.examine(detector, scene, random).detected)
+        spent += count
+        draws = random.multivariate_normal(model.mean, model.covariance, 32, method="cholesky")
+        best, *others = (pixel_mass * cold.above(model.threshold(weights)).sum() for weights in (model.mean, *draws))
+        if turn and np.var(others) <= _VARIANCE_PER_COUNT * max(best, 1e-3):
+            break
 
     log_mass = np.full(inside.shape, np.nan, np.float32)
     log_mass[inside] = model.threshold(model.mean)
-    best = cold.above(log_mass[inside]).sum()
-    draws = random.multivariate_normal(model.mean, model.covariance, 64, method="cholesky")
-    scatter = np.std([cold.above(model.threshold(weights)).sum() for weights in draws])
-    return {"log_mass": log_mass, "error": np.array(scatter / best if best else 0.0)}
+    return {"log_mass": log_mass, "error": np.array(np.std(others) / best if best else 0.0), "calls": np.array(spent)}
 
 
-def as_map(sample: LensSample, lens: int, detector: Detector, calls: int, arrays: Arrays) -> SensitivityMap:
+def as_map(sample: LensSample, lens: int, detector: Detector, arrays: Arrays) -> SensitivityMap:
     """Label the result of `measure_map`."""
     host, geometry, haloes = sample.hosts[lens], sample.scene.geometry, sample.haloes
     relation = "tidal" if haloes.profile == "pseudo_jaffe" else haloes.relation
@@ -70,7 +78,7 @@ def as_map(sample: LensSample, lens: int, detector: Detector, calls: int, arrays
         "DETECTOR": detector.fingerprint,
         "FPRATE": detector.false_positive_rate,
         "MUERROR": float(arrays["error"]),
-        "CALLS": calls,
+        "CALLS": int(arrays["calls"]),
     }
     pixel_scale = sample.renderer.grid.pixel_scale
     return SensitivityMap(

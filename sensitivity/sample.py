@@ -15,7 +15,7 @@ from simlens.errors import InputError
 from simlens.generator import MockGenerator, SkySettings, Stream, fields_of, mock_name
 from simlens.mass_function import MassFunction
 from simlens.render import Renderer
-from simlens.runs import RunSettings
+from simlens.runs import SharedRunSettings
 from simlens.scene import Scene
 from simlens.settings import PathText, settings
 from simlens.subhaloes import HaloSettings, Host, assemble
@@ -24,7 +24,7 @@ _DEFAULT_LENSES = 8
 
 
 @settings
-class SampleSettings(SkySettings, ThresholdSettings, RunSettings):
+class SampleSettings(SkySettings, ThresholdSettings, SharedRunSettings):
     """Which lenses, and which detector."""
 
     lenses: Annotated[int, Field(ge=1, le=10_000)] | None = None

@@ -3,12 +3,14 @@
 Few populations hold anything detectable, so plain trials waste most calls. A halo's *margin* is its log mass
 less the map's value at its place. Populations are sorted into strata by their largest margin. The Poisson
 process gives each stratum's probability exactly, and a population within one can be drawn directly, so the
-calls can go to the strata in doubt and the weighted sum stays unbiased, whatever the map's own errors.
+calls can go to the strata and lenses in doubt and the weighted sum stays unbiased, whatever the map's own errors.
 """
 
-from dataclasses import dataclass
+import math
+import zlib
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -19,15 +21,15 @@ from sensitivity.sample import LensSample
 from simlens.generator import Stream
 from simlens.mass_function import LOG_MASS_RANGE, MassFunction
 from simlens.runs import Arrays
-from simlens.subhaloes import mean_population, radii
+from simlens.subhaloes import draw_population, mean_population, radii
 
 Kind = Literal["mass_function", "cutoff", "single_halo_control", "smooth_control", "no_subhaloes"]
-_MARGINS = (-0.6, -0.25, 0.1, np.inf)
-_FAINTEST_SINGLE = -1.2
-"""Lone haloes further below the map than this are taken to act as no halo does."""
-_CHANCES = np.array([0.002, 0.04, 0.35, 0.9])
+_EDGES = (-1.2, -0.6, -0.25, 0.1, np.inf)
+"""Of margin. Lone haloes below the first are taken to act as no halo does."""
+_CHANCES = np.array([0.0005, 0.04, 0.35, 0.85])
 """Rough detection chances of the strata. They only share out the calls."""
 _BLIND = LOG_MASS_RANGE[1] + 0.3
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -37,64 +39,119 @@ class Experiment:
     kind: Kind
     mass_function: MassFunction
     trials: int
+    stratified: bool = True
+    """If false, every lens gets as many populations as the next, drawn as they come."""
+
+    @property
+    def name(self) -> str:
+        function = self.mass_function
+        values = function.f_sub, function.log_m_hm, function.log_m_cutoff
+        return "_".join([self.kind, *(f"{value:.12g}" for value in values if value is not None)])
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The outcomes of one experiment. The mean of `weight` × `detected` estimates the sample's count."""
+
+    experiment: Experiment
+    stratum: np.ndarray
+    lens: np.ndarray
+    weight: np.ndarray
+    score: np.ndarray
+    detected: np.ndarray
+    log_mass: np.ndarray
+    """Of the heaviest halo."""
+
+    def __getitem__(self, rows: slice) -> Self:
+        return replace(self, **{column.name: getattr(self, column.name)[rows] for column in fields(self)[1:]})
+
+    def count(self, factor: np.ndarray | float = 1.0) -> tuple[float, float]:
+        """The weighted sum of verdicts times `factor`, and its error.
+
+        Half a detection and half a miss are added to each stratum for the error alone, so that a stratum in which
+        every trial agreed still counts as uncertain.
+        """
+        weight, variance = self.weight * factor / len(self.weight), 0.0
+        for stratum in np.unique(self.stratum):
+            chosen = self.stratum == stratum
+            values = np.append((weight * self.detected)[chosen], [0, weight[chosen].mean()])
+            counts = np.append(np.ones(chosen.sum()), [0.5, 0.5])
+            variance += chosen.sum() * np.cov(values, aweights=counts, ddof=0)
+        return float(weight @ self.detected), math.sqrt(variance)
 
 
 @dataclass(frozen=True)
 class Design:
-    """The trials of one experiment on a sample of lenses. Each stratum pools all lenses."""
+    """The trials of one experiment on a sample of lenses. A trial is the same however many follow it."""
 
     experiment: Experiment
     sample: LensSample
     maps: list[SensitivityMap]
-    number: int
-    """Of the experiment within its run."""
 
     @cached_property
     def weights(self) -> np.ndarray:
         """[strata, lenses]: probabilities of each stratum, or for lone haloes their expected numbers."""
-        if self.experiment.kind in ("smooth_control", "no_subhaloes"):
-            return np.ones((1, len(self.maps)))
-        edges = _FAINTEST_SINGLE, *_MARGINS
-        louder = np.array([[self._louder(lens, edge).sum() for lens in range(len(self.maps))] for edge in edges])
         if self.experiment.kind == "single_halo_control":
-            return louder[:-1] - louder[1:]
-        return np.diff(np.exp(-louder[1:]), axis=0, prepend=0)
+            return -np.diff(self._above_edges, axis=0)
+        if not self._has_strata:
+            return np.ones((1, len(self.maps)))
+        return np.diff(np.exp(-self._above_edges[1:]), axis=0, prepend=0)
 
     @cached_property
-    def strata(self) -> np.ndarray:
-        """The stratum of each trial. Calls go by Neyman's rule, and at least two to every possible stratum."""
-        total = self.weights.sum(1)
-        spread = total * np.sqrt(_CHANCES * (1 - _CHANCES))[: len(total)]
-        calls = np.round(self.experiment.trials * spread / (spread.sum() or 1)).astype(int)
-        return np.repeat(np.arange(len(total)), np.where(total > 0, np.maximum(calls, 2), 0))
+    def shares(self) -> np.ndarray:
+        """[strata, lenses] of the calls, by Neyman's rule."""
+        chance = _CHANCES[: len(self.weights), None]
+        if self._has_strata and self.experiment.kind != "single_halo_control":
+            faint = self._above_edges[0] - self._above_edges[1]
+            chance = chance + (1 - chance) * np.minimum(0.02 * faint * (1 + faint), 0.3)
+        spread = self.weights * np.sqrt(chance * (1 - chance))
+        return spread / spread.sum()
 
     def run(self, detector: Detector, trials: range) -> Arrays:
-        """The lens, verdict and heaviest halo of each of `trials`."""
-        lenses, rows = zip(*map(self._draw, trials), strict=True)
+        """The columns of `Trials` for these trials."""
+        # A golden-ratio sequence gives each stratum and lens its share almost exactly, at any length.
+        place = (self._random(Stream.CHAIN).random() + _GOLDEN * np.array(trials)) % 1
+        cumulative = self.shares.cumsum()
+        strata, lenses = np.divmod(cumulative.searchsorted(place * cumulative[-1], "right"), len(self.maps))
+        rows = [self.draw(s, i, self._random(Stream.TRIAL, t)) for s, i, t in zip(strata, lenses, trials, strict=True)]
         is_population = self.experiment.kind not in ("single_halo_control", "no_subhaloes")
-        scene = self.sample.populated(lenses, rows, self.experiment.mass_function if is_population else None)
-        noise = np.random.default_rng(self.sample.key(Stream.NOISE, self.number, trials.start))
+        scene = self.sample.populated(lenses.tolist(), rows, self.experiment.mass_function if is_population else None)
+        found = self.sample.examine(detector, scene, self._random(Stream.NOISE, trials.start))
         return {
-            "stratum": self.strata[trials.start : trials.stop],
-            "lens": np.array(lenses),
-            "detected": self.sample.examine(detector, scene, noise).detected,
+            "stratum": strata,
+            "lens": lenses,
+            "weight": self.weights[strata, lenses] / self.shares[strata, lenses],
+            "score": found.score,
+            "detected": found.detected,
             "log_mass": np.log10([row[0].max(initial=1) for row in rows]),
         }
 
-    def _draw(self, trial: int) -> tuple[int, np.ndarray]:
-        random = np.random.default_rng(self.sample.key(Stream.TRIAL, self.number, trial))
-        kind, stratum = self.experiment.kind, self.strata[trial]
-        lens = int(random.choice(len(self.maps), p=self.weights[stratum] / self.weights[stratum].sum()))
+    def draw(self, stratum: int, lens: int, random: np.random.Generator) -> np.ndarray:
+        """[4, n] haloes for one image."""
+        kind, population = self.experiment.kind, (self.sample.hosts[lens], self.sample.haloes)
         if kind == "no_subhaloes":
-            return lens, np.empty((4, 0))
+            return np.empty((4, 0))
         if kind == "smooth_control":
-            return lens, mean_population(self.sample.hosts[lens], self.sample.haloes, self.experiment.mass_function)
+            return mean_population(*population, self.experiment.mass_function)
         if kind == "single_halo_control":
-            return lens, self._haloes(lens, (_FAINTEST_SINGLE, *_MARGINS)[stratum], _MARGINS[stratum], "one", random)
-        parts = [self._haloes(lens, -np.inf, _MARGINS[max(stratum - 1, 0)], "any", random)]
+            return self._haloes(lens, _EDGES[stratum], _EDGES[stratum + 1], "one", random)
+        if not self._has_strata:
+            return draw_population(random, *population, self.experiment.mass_function)
+        parts = [self._haloes(lens, -np.inf, _EDGES[max(stratum, 1)], "any", random)]
         if stratum:
-            parts.append(self._haloes(lens, _MARGINS[stratum - 1], _MARGINS[stratum], "some", random))
-        return lens, np.hstack(parts)
+            parts.append(self._haloes(lens, _EDGES[stratum], _EDGES[stratum + 1], "some", random))
+        return np.hstack(parts)
+
+    @property
+    def _has_strata(self) -> bool:
+        return self.experiment.stratified and self.experiment.kind not in ("smooth_control", "no_subhaloes")
+
+    @cached_property
+    def _above_edges(self) -> np.ndarray:
+        return np.array([[self._louder(lens, edge).sum() for lens in range(len(self.maps))] for edge in _EDGES])
+
+    def _random(self, stream: Stream, *indices: int) -> np.random.Generator:
+        return np.random.default_rng(self.sample.key(stream, zlib.crc32(self.experiment.name.encode()), *indices))
 
     def _louder(self, lens: int, margin: float) -> np.ndarray:
         """Expected haloes above `margin` in each pixel within 2θ_E."""

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from simlens.catalogue import Catalogue, catalogue_arrays, write_catalogue
 from simlens.figures import gallery
 from simlens.generator import MockGenerator, MockSettings, Seed
-from simlens.runs import RunSettings, open_run
+from simlens.runs import RunSettings, SharedRunSettings, open_run
 from simlens.settings import PathText, parse, settings
 from simlens.sources.build import build_library, builtin_library
 from simlens.sources.library import SPLITS
@@ -30,7 +30,7 @@ class SourcesSettings(RunSettings):
 
 
 @settings
-class CatalogueSettings(MockSettings, RunSettings):
+class CatalogueSettings(MockSettings, SharedRunSettings):
     """Keys of `simlens mock`."""
 
     n: Annotated[int, Field(ge=1, le=10**9)] = 100
@@ -66,4 +66,4 @@ def mock(**keys: Any) -> Path:
             run.save_figure("mocks", gallery(catalogue.observation(shown), catalogue.names(shown)))
             run.save_summary({"mocks": config.n, "subhaloes": catalogue.subhalo_count})
         run.discard_shards()
-        return path
+    return path

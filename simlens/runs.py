@@ -4,14 +4,15 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import yaml
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import Field
 from tqdm import tqdm
 
 from simlens import __version__
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 Arrays = dict[str, np.ndarray]
 FORMAT_VERSION = 1
-_INCIDENTAL = ("out", "device", "logger")
+_INCIDENTAL = ("out", "device", "logger", "worker")
 
 
 @settings
@@ -37,6 +38,18 @@ class RunSettings:
     """`cpu`, `cuda` or `cuda:N`; by default the best present."""
 
 
+@settings
+class SharedRunSettings(RunSettings):
+    """Keys of a command whose shards several processes can share."""
+
+    worker: Annotated[int, Field(ge=0)] | None = None
+    """Any number makes this process one of several that work on the same run."""
+
+
+class _MergedElsewhere(Exception):
+    """Another worker has finished the run."""
+
+
 @dataclass(frozen=True)
 class Run:
     """The open, locked folder of one run."""
@@ -44,22 +57,38 @@ class Run:
     path: Path
     name: str
     """The command and a hash of everything that decides its result."""
+    shared_lock: BaseFileLock | None = None
+    """The folder's lock, if this is one worker of several. Each gives it up while it computes shards."""
 
     def shards(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Iterator[Arrays]:
         """`compute` over items 0 … count − 1, `size` at a time. Finished shards are read back, not redone."""
-        with tqdm(total=count, desc=name, unit="", smoothing=0.1) as progress:
-            for start in range(0, count, size):
-                items = range(start, min(start + size, count))
-                path = self.path / "shards" / f"{name}-{items.start}-{items.stop}.npz"
-                if path.exists():
-                    with np.load(path) as stored:
-                        arrays = dict(stored)
-                else:
-                    arrays = compute(items)
-                    with atomic(path) as scratch:
-                        np.savez(scratch, allow_pickle=False, **arrays)
-                progress.update(len(items))
-                yield arrays
+        spans = (range(start, min(start + size, count)) for start in range(0, count, size))
+        paths = {self.path / "shards" / f"{name}-{items.start}-{items.stop}.npz": items for items in spans}
+        if self.shared_lock is not None:
+            self._share(self.shared_lock, paths, compute)
+
+        def stream() -> Iterator[Arrays]:
+            with tqdm(total=count, desc=name, unit="", smoothing=0.1) as progress:
+                for path, items in paths.items():
+                    arrays = _stored(path) or _store(path, compute(items))
+                    progress.update(len(items))
+                    yield arrays
+
+        return stream()
+
+    def _share(self, lock: BaseFileLock, paths: Mapping[Path, range], compute: Callable[[range], Arrays]) -> None:
+        """Take every shard that no other worker has, then wait for theirs, and take over any whose worker died."""
+        summary = self.path / "summary.json"
+        lock.release()
+        for wait in (False, True):
+            for number, (path, items) in enumerate(paths.items()):
+                if not path.exists():
+                    with suppress(Timeout), FileLock(self.path / ".claims" / f"{number}", blocking=wait):
+                        if not (path.exists() or summary.exists()):
+                            _store(path, compute(items))
+        lock.acquire()
+        if summary.exists():
+            raise _MergedElsewhere
 
     def gather(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Arrays:
         """All of `shards`, joined along the first axis."""
@@ -82,7 +111,9 @@ class Run:
 
     def finished(self, result: str) -> bool:
         """Whether the run reached its end, and the file `result` is still there."""
-        return (self.path / "summary.json").exists() and (self.path / result).exists()
+        if not (self.path / result).exists():
+            (self.path / "summary.json").unlink(missing_ok=True)
+        return (self.path / "summary.json").exists()
 
 
 @contextmanager
@@ -101,20 +132,34 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
     if path.is_file() or (not ours and any(path.glob("[!.]*"))):
         raise InputError(f"out={path} already holds files that are not a simlens run: choose a new or empty folder.")
     path.mkdir(parents=True, exist_ok=True)
+    lock, shared = FileLock(path / ".lock"), getattr(config, "worker", None) is not None
     try:
-        lock = FileLock(path / ".lock").acquire(blocking=False)
+        held = lock.acquire(blocking=shared)
     except Timeout:
         raise InputError(f"Another simlens process is writing to {path}: wait for it, or choose another out.") from None
-    with lock:
+    with held, suppress(_MergedElsewhere):
         if record.exists():
             if changed := _differences(yaml.safe_load(record.read_bytes()), identity):
                 raise InputError(f"out={path} holds a different run ({changed[0]}): choose another out.")
-            for leftover in [*path.glob(".partial-*"), *path.glob("shards/.partial-*")]:
+            for leftover in [*path.glob(".partial-*"), *([] if shared else path.glob("shards/.partial-*"))]:
                 leftover.unlink()
         else:
             with atomic(record) as scratch:
                 scratch.write_text(yaml.safe_dump(identity, sort_keys=False), encoding="utf-8")
-        yield Run(path, name)
+        yield Run(path, name, lock if shared else None)
+
+
+def _stored(path: Path) -> Arrays | None:
+    if not path.exists():
+        return None
+    with np.load(path) as stored:
+        return dict(stored)
+
+
+def _store(path: Path, arrays: Arrays) -> Arrays:
+    with atomic(path) as scratch:
+        np.savez(scratch, allow_pickle=False, **arrays)
+    return arrays
 
 
 def recorded_config(config: Any) -> dict[str, Any]:
