@@ -83,20 +83,21 @@ class _Cutouts:
     def __init__(self, path: str) -> None:
         self.rows = read_lens_table(path)
         self.count, self.files = len(self.rows), sorted({file for row in self.rows for file in row.files})
-
-    @property
-    def suited(self) -> str:
-        """By the first row that can be read."""
-        for row in self.rows:
-            with suppress(InputError):
-                return suited_model(float(row.load().pixel_scale), REAL_MULTIPOLES)
-        return "m2"
+        self.suited = suited_to_table(self.rows)
 
     def one(self, row: int) -> tuple[str, Observation]:
         return f"{self.rows[row].name} {self.rows[row].band}", self.rows[row].load()
 
     def score(self, detector: Detector, rows: range) -> Arrays:
         return _score_rows(self.rows[rows.start : rows.stop], detector)
+
+
+def suited_to_table(rows: Sequence[LensRow]) -> str:
+    """The shipped model that suits the first row that can be read."""
+    for row in rows:
+        with suppress(InputError):
+            return suited_model(float(row.load().pixel_scale), REAL_MULTIPOLES)
+    return "m2"
 
 
 def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:

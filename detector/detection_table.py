@@ -1,5 +1,6 @@
 """`detections.csv`: written by any detector, and read back from ours or from another code's."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,9 @@ class Verdict:
     status: str
     detected: bool
     fingerprint: str | None = None
+    score: float = math.nan
+    row: Row | None = None
+    """For any further columns."""
 
 
 def write_detections(path: Path, shards: Iterable[Arrays], detector: Detector) -> None:
@@ -59,5 +63,6 @@ def read_verdicts(path: str | Path) -> list[Verdict]:
     for name, row in first.items():
         status = row.text("status", OK)
         status = OK if status.casefold() == OK else status
-        verdicts.append(Verdict(name, status, status == OK and row.boolean("detected"), row.text("fingerprint", None)))
+        detected, score = (row.boolean("detected"), row.number("score", math.nan)) if status == OK else (False, math.nan)
+        verdicts.append(Verdict(name, status, detected, row.text("fingerprint", None), score, row))
     return verdicts

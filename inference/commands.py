@@ -5,20 +5,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 from detector.detection_table import read_verdicts
 from inference.inputs import check_detector, join, read_rate_factor
-from inference.likelihood import F_SUB_PRIOR, RateFactor, Survey
-from inference.posterior import Posterior, plot_posteriors
+from inference.likelihood import Survey, Term
+from inference.models import F_SUB_PRIOR, LOG_M_HM
+from inference.posterior import FORMAT_VERSION, Posterior, plot_posteriors
+from inference.rate_factor import RateFactor
 from sensitivity.maps import Exposure, read_maps
 from sensitivity.pseudo_mass import PseudoMassFunction
+from sensitivity.scores import ScoreModel
+from simlens.errors import InputError
 from simlens.generator import Seed
 from simlens.mass_function import DESCRIPTION
 from simlens.runs import Run, RunSettings, open_run
 from simlens.settings import PathText, parse, settings
+from simlens.tables import write_columns
 
 log = logging.getLogger("simlens")
+_TERMS: dict[type, str] = {RateFactor: "excess", PseudoMassFunction: "pseudo_mass_function", ScoreModel: "score_model"}
+_COMPARED = (8, 9, 10)
+"""The log M_hm at which odds against CDM are quoted."""
 
 
 @settings
@@ -31,28 +40,43 @@ class PosteriorSettings(RunSettings):
     """An `excess.csv`, whose measured excess is then the population term."""
     pseudo_mass_function: PathText | None = None
     """A `pseudo_mass_function.json`, for the paper's population term instead."""
+    score_model: PathText | None = None
+    """A `score_model.json`, to use each lens's score and not only its verdict."""
     f_sub: Annotated[float, Field(gt=0, le=1)] | None = None
     """A number fixes it; None marginalises it."""
     seed: Seed = 0
     """Accepted like everywhere else. The posterior is integrated, not sampled."""
 
     def __post_init__(self) -> None:
-        if self.excess and self.pseudo_mass_function:
-            raise ValueError("excess and pseudo_mass_function are two forms of the population term: give one")
+        if len(self.input_files()) > 3:
+            raise ValueError(f"{', '.join(_TERMS.values())} are forms of the population term: give one")
+
+    def input_files(self) -> list[Path]:
+        names = self.sensitivity, self.detections, self.excess, self.pseudo_mass_function, self.score_model
+        return [Path(name) for name in names if name]
+
+    def term(self, survey: Survey) -> Term | None:
+        if self.excess:
+            return read_rate_factor(self.excess, survey.exposure)
+        term: PseudoMassFunction | ScoreModel
+        if self.pseudo_mass_function:
+            term = PseudoMassFunction.load(self.pseudo_mass_function)
+        elif self.score_model:
+            term = ScoreModel.load(self.score_model)
+            if survey.score is None or np.isnan(survey.score).any():
+                raise InputError(f"score_model needs a score for every lens, and {self.detections} lacks some.")
+        else:
+            return None
+        check_detector(survey.exposure.headers, [term.fingerprint], _TERMS[type(term)])
+        return term
 
 
 def posterior(**keys: Any) -> Path:
     """Infer the half-mode mass and give the path of `posterior.csv`. Keywords: `PosteriorSettings`."""
     config = parse(PosteriorSettings, keys)
     survey, left_out = join(Exposure.of(read_maps(config.sensitivity)), read_verdicts(config.detections))
-    term: RateFactor | PseudoMassFunction | None = None
-    if config.excess:
-        term = read_rate_factor(config.excess, survey.exposure)
-    if config.pseudo_mass_function:
-        term = PseudoMassFunction.load(config.pseudo_mass_function)
-        check_detector(survey.exposure, [term.fingerprint], "pseudo-mass function")
-    names = config.sensitivity, config.detections, config.excess, config.pseudo_mass_function
-    with open_run("posterior", config, [Path(name) for name in names if name]) as run:
+    term = config.term(survey)
+    with open_run("posterior", config, config.input_files()) as run:
         summary = infer(run, survey, left_out, config.f_sub, term)[1]
         run.save_summary(summary)
         if left_out:
@@ -66,7 +90,7 @@ def infer(
     survey: Survey,
     left_out: Mapping[str, str],
     f_sub: float | None,
-    term: RateFactor | PseudoMassFunction | None,
+    term: Term | None,
     truth: float | None = None,
 ) -> tuple[Posterior, dict[str, Any]]:
     """Store the posterior and its figure, and give it with its summary."""
@@ -76,6 +100,13 @@ def infer(
         best = Posterior(survey.log_likelihood(f_sub, term))
         curves = {"With the population term": best} | curves
     best.save(run.path / "posterior.csv", plain)
+    if f_sub is None:
+        best.save_joint(run.path / "joint_posterior.csv")
+    models = (1 + LOG_M_HM.searchsorted(np.array(_COMPARED) - 1e-6)).tolist()
+    cold, *warm = survey.contributions(f_sub or 0.01, term, [0, *models])
+    columns = {f"log_odds_1e{mass}_vs_cdm": each - cold for mass, each in zip(_COMPARED, warm, strict=True)}
+    labels = {"name": survey.exposure.names, "detected": survey.detected}
+    write_columns(run.path / "contributions.csv", labels | columns, FORMAT_VERSION)
     run.save_figure("posterior", plot_posteriors(curves, truth))
     stated = {
         name: sorted({str(header[keyword]) for header in survey.exposure.headers if keyword in header})
@@ -86,14 +117,11 @@ def infer(
         )
     }
     return best, best.summary() | {
+        "log_odds_vs_cdm": {f"1e{mass}": best.log_odds_vs_cdm[i - 1] for mass, i in zip(_COMPARED, models, strict=True)},
         "lenses": len(survey.detected),
         "detections": int(survey.detected.sum()),
         "f_sub": f_sub or f"log-uniform on {F_SUB_PRIOR[0]:g}-{F_SUB_PRIOR[1]:g}",
-        "population_term": None
-        if term is None
-        else "excess"
-        if isinstance(term, RateFactor)
-        else "pseudo_mass_function",
+        "population_term": _TERMS.get(type(term)),
         "without_population": plain.summary(),
         "mass_function": DESCRIPTION,
         **stated,

@@ -1,14 +1,17 @@
 """Joining stored maps, detections and excess, and refusing those that do not belong together."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from detector.detection_table import Verdict
 from detector.detections import OK
-from inference.likelihood import MODELS, RateFactor, Survey
+from inference.likelihood import Survey
+from inference.models import MODELS
+from inference.rate_factor import Measured, RateFactor
 from sensitivity import excess
 from sensitivity.maps import Exposure
 from simlens.errors import InputError
@@ -16,29 +19,32 @@ from simlens.profiles.haloes import PseudoJaffe
 from simlens.tables import read_table
 
 
-def join(exposure: Exposure, verdicts: Sequence[Verdict]) -> tuple[Survey, dict[str, str]]:
-    """The lenses that have both a map and a verdict, and the reason why each other one is left out.
+def match(names: Sequence[str], verdicts: Sequence[Verdict]) -> tuple[dict[int, Verdict], dict[str, str]]:
+    """The verdict of each of the maps `names` that has one, and the reason why each other lens is left out.
 
     Names match whatever their case, because FITS software capitalises extension names.
     """
-    mapped, judged = (
-        _index(exposure.names, "maps"),
-        _index([verdict.name for verdict in verdicts], "detections"),
-    )
-    left_out = {verdicts[i].name: "no map" for key, i in judged.items() if key not in mapped}
-    used, detected = [], []
+    mapped, judged = _index(names, "maps"), _index([verdict.name for verdict in verdicts], "detections")
+    unmapped = (verdicts[i] for key, i in judged.items() if key not in mapped)
+    left_out, used = {one.name: "no map" if one.status == OK else one.status for one in unmapped}, {}
     for key, lens in mapped.items():
         verdict = verdicts[judged[key]] if key in judged else Verdict(key, "no row in the detections", False)
         if verdict.status == OK:
-            used.append(lens)
-            detected.append(verdict.detected)
+            used[lens] = verdict
         else:
-            left_out[exposure.names[lens]] = verdict.status
+            left_out[names[lens]] = verdict.status
     if not used:
         name, reason = list(left_out.items())[-1]
         raise InputError(f"No lens has both a map and a verdict ({name}: {reason}).")
-    survey = Survey(exposure.select(used), np.array(detected))
-    check_detector(survey.exposure, (verdict.fingerprint for verdict in verdicts), "detections")
+    return used, left_out
+
+
+def join(exposure: Exposure, verdicts: Sequence[Verdict]) -> tuple[Survey, dict[str, str]]:
+    """The lenses that `match`, for a posterior on the half-mode mass."""
+    used, left_out = match(exposure.names, verdicts)
+    detected, score = np.array([(verdict.detected, verdict.score) for verdict in used.values()]).T
+    survey = Survey(exposure.select(list(used)) if left_out else exposure, detected > 0, score)
+    check_detector(survey.exposure.headers, (verdict.fingerprint for verdict in verdicts), "detections")
 
     definitions = {header["MASSDEF"] for header in survey.exposure.headers if "MASSDEF" in header}
     if len(definitions) > 1 or PseudoJaffe.mass_definition in definitions:
@@ -54,9 +60,9 @@ def join(exposure: Exposure, verdicts: Sequence[Verdict]) -> tuple[Survey, dict[
     return survey, left_out
 
 
-def check_detector(exposure: Exposure, fingerprints: Iterable[str | None], what: str) -> None:
+def check_detector(headers: Iterable[Mapping[str, Any]], fingerprints: Iterable[str | None], what: str) -> None:
     """Refuse `what` unless it has the maps' detector and threshold. Other codes' results need state none."""
-    found = {*fingerprints, *(header.get("DETECTOR") for header in exposure.headers)} - {None}
+    found = {*fingerprints, *(header.get("DETECTOR") for header in headers)} - {None}
     if len(found) > 1:
         raise InputError(
             f"The maps and the {what} come from different detectors or thresholds: {sorted(map(str, found))}. "
@@ -67,19 +73,20 @@ def check_detector(exposure: Exposure, fingerprints: Iterable[str | None], what:
 def read_rate_factor(path: str | Path, exposure: Exposure) -> RateFactor:
     """E from an `excess.csv`. Where it has no `rate_factor` column, its `excess` stands in."""
     rows = read_table(path, ["experiment", "log_m_hm", "excess", "excess_error"])
-    check_detector(exposure, (row.text("fingerprint", None) for row in rows), "excess")
+    check_detector(exposure.headers, (row.text("fingerprint", None) for row in rows), "excess")
     points = []
     for row in rows:
         row.check_format(excess.KIND, excess.FORMAT_VERSION)
         raw = row.number("excess", math.nan)
         if row.text("experiment") == "mass_function" and math.isfinite(raw):
-            point = row.number("log_m_hm", None), row.number("rate_factor", raw), row.number("excess_error")
-            if not (0 <= point[1] < math.inf and 0 <= point[2] < math.inf):
-                raise InputError(f"{row.where}: an excess and its error must be finite and not negative.")
+            point = Measured(
+ row.number("log_m_hm", None), row.number("f_sub", 0.01), row.number("rate_factor", raw), row.number("excess_error"))
+            if not (0 <= point.value < math.inf and 0 <= point.error < math.inf and 0 < point.f_sub <= 1):
+                raise InputError(f"{row.where}: an excess and its error must be finite and not negative, and f_sub above 0.")
             points.append(point)
     if not points:
         raise InputError(f"{path} has no mass_function row with an excess.")
-    return RateFactor.through(*zip(*points, strict=True))
+    return RateFactor.through(points)
 
 
 def _index(names: Sequence[str], what: str) -> dict[str, int]:

@@ -1,109 +1,138 @@
-"""The likelihood of yes-or-no detections.
+"""The likelihood of a survey: of its yes-or-no verdicts, or of its scores.
 
 A lens expects μ = μ_sub · E + its false-positive rate, and contributes e^−μ without a detection and 1 − e^−μ
 with one. (O'Riordan's Eq. 9 prints e^+μ for the latter, which is not a probability.)
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
 
 import numpy as np
 from scipy.special import logsumexp, ndtr
 
+from inference.models import MODELS, f_sub_edges, f_sub_nodes
+from inference.rate_factor import RateFactor
 from sensitivity.maps import Exposure
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
-from simlens.mass_function import MassFunction
+from sensitivity.scores import ScoreModel
 
-LOG_M_HM = np.linspace(6, 11, 101)
-"""The prior is uniform over this grid."""
-F_SUB_PRIOR = (1e-3, 1e-1)
-"""Log-uniform."""
-MODELS = [MassFunction(1.0), *(MassFunction(1.0, float(log_m_hm)) for log_m_hm in LOG_M_HM)]
-"""CDM, then each half-mode mass, per unit f_sub."""
-_COLD = 5.0
-"""Where CDM sits on the axis of log M_hm: no halo above 1e6 M☉ can tell the two apart."""
-_PSEUDO_SAMPLES = 100
-
-
-@dataclass(frozen=True)
-class RateFactor:
-    """E for each of `MODELS`, with its standard error."""
-
-    mean: np.ndarray
-    error: np.ndarray
-
-    @classmethod
-    def one(cls) -> Self:
-        """No population term."""
-        return cls(np.ones(len(MODELS)), np.zeros(len(MODELS)))
-
-    @classmethod
-    def through(cls, log_m_hm: Sequence[float | None], values: Sequence[float], errors: Sequence[float]) -> Self:
-        """A smooth curve through measured factors, by Gaussian-process regression.
-
-        Joining noisy points directly would put their scatter into the posterior as structure. The prior is any
-        constant, plus variations over 1.5 dex as large as the mean excess over 1, and at least 0.2. Precise
-        points are followed exactly.
-        """
-        measured = np.array([_COLD if value is None else max(value, _COLD) for value in log_m_hm])
-        wanted = np.append(_COLD, LOG_M_HM)
-        variation = max(0.2, abs(float(np.average(values, weights=1 / (np.square(errors) + 1e-4))) - 1))
-
-        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            distance = math.sqrt(5) * np.abs(a[:, None] - b) / 1.5
-            return 100 + variation**2 * (1 + distance + distance**2 / 3) * np.exp(-distance)
-
-        cross = covariance(measured, wanted)
-        gain = np.linalg.solve(covariance(measured, measured) + np.diag(np.square(errors) + 1e-10), cross)
-        variance = covariance(wanted, wanted).diagonal() - (gain * cross).sum(0)
-        return cls(np.maximum(1 + (np.array(values) - 1) @ gain, 0.05), np.sqrt(variance.clip(min=0)))
+Term = RateFactor | PseudoMassFunction | ScoreModel
+"""What the trials add to the maps."""
+_PSEUDO_SAMPLES, _CHUNK = 64, 64
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Lenses, and whether each gave a detection."""
+    """Lenses, and what the detector said of each."""
 
     exposure: Exposure
     detected: np.ndarray
+    score: np.ndarray | None = None
+    copies: np.ndarray | None = None
+    """How many lenses each row stands for; by default one."""
 
-    def log_likelihood(
-        self, f_sub: float | None = None, term: RateFactor | PseudoMassFunction | None = None
-    ) -> np.ndarray:
-        """ln L for each of `MODELS`, with f_sub (unless it is given) and the population `term` marginalised."""
-        counts = self.exposure.expected(MODELS)
-        if not isinstance(term, PseudoMassFunction):
-            return self._marginal(counts, f_sub, term or RateFactor.one())
-        samples = term.samples[:: max(1, len(term.samples) // _PSEUDO_SAMPLES)]
-        each = [
-            self._marginal(np.maximum(counts + np.outer(extra, self.exposure.host_mass), 0), f_sub, RateFactor.one())
-            for extra in population_counts(samples, MODELS)
-        ]
-        return logsumexp(each, 0) - math.log(len(each))
+    def log_likelihood(self, f_sub: float | None = None, term: Term | None = None) -> np.ndarray:
+        """ln L, [`MODELS`, bins of f_sub], with the error of `term` marginalised. A given `f_sub` is one bin."""
+        if isinstance(term, ScoreModel):
+            return self._of_scores(f_sub, term)
+        if isinstance(term, PseudoMassFunction):
+            return self._with_pseudo_masses(f_sub, term)
+        return self._with_factor(f_sub, term or RateFactor.one())
 
-    def _marginal(self, counts: np.ndarray, f_sub: float | None, factor: RateFactor) -> np.ndarray:
-        """f_sub and E enter only as their product, so one integral covers both."""
-        false_rate = -np.log1p(-self.exposure.column("FPRATE"))
-        missed, result = ~self.detected, []
-        for mu, mean, error in zip(counts, factor.mean, factor.error, strict=True):
-            amplitude, weight = _amplitudes(f_sub, mean, error, int(self.detected.sum()))
-            with np.errstate(divide="ignore"):
-                found = np.log(-np.expm1(-np.outer(amplitude, mu[self.detected]) - false_rate[self.detected])).sum(1)
-            result.append(logsumexp(found - amplitude * mu[missed].sum() - false_rate[missed].sum(), b=weight))
-        return np.array(result)
+    def contributions(self, f_sub: float, term: Term | None, models: list[int]) -> np.ndarray:
+        """[`models`, lenses]: each lens's own ln L at `f_sub`, for the mean of `term`."""
+        if isinstance(term, ScoreModel):
+            level = self._levels(term)
+            own, higher = (
+                np.tensordot(f_sub ** np.arange(3), rates.mean(1), 1)
+                for rates in term.rates(self.exposure, [MODELS[i] for i in models], level)
+            )
+            return np.where(level > 0, _log_chance(own), 0) - higher
+        if isinstance(term, PseudoMassFunction):
+            counts = self._boosted(population_counts(term.samples, MODELS).mean(0))
+        else:
+            counts = self._counts * (term or RateFactor.one()).at(np.array([f_sub]))
+        mu = f_sub * counts[models] + self._false_rate
+        return np.where(self.detected, _log_chance(mu), -mu)
+
+    @cached_property
+    def _copies(self) -> np.ndarray:
+        return np.ones(len(self.detected)) if self.copies is None else self.copies
+
+    @property
+    def detections(self) -> int:
+        return int(self._copies @ self.detected)
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return self.exposure.expected(MODELS)
+
+    @cached_property
+    def _false_rate(self) -> np.ndarray:
+        return -np.log1p(-self.exposure.column("FPRATE"))
+
+    def _boosted(self, extra: np.ndarray) -> np.ndarray:
+        return np.maximum(self._counts + np.outer(extra, self.exposure.host_mass), 0)
+
+    def _levels(self, model: ScoreModel) -> np.ndarray:
+        assert self.score is not None
+        return model.level(self.score)
+
+    def _of_verdicts(self, counts: np.ndarray, amplitudes: np.ndarray) -> np.ndarray:
+        """[models, nodes] if the lenses expect `counts` [models, lenses] times `amplitudes` [models or 1, nodes]."""
+        missed, found = self._copies * ~self.detected, np.flatnonzero(self.detected)
+        total = -amplitudes * (counts @ missed)[:, None] - self._false_rate @ missed
+        for start in range(0, len(found), _CHUNK):
+            some = found[start : start + _CHUNK]
+            mu = amplitudes[..., None] * counts[:, None, some] + self._false_rate[some]
+            total += _log_chance(mu) @ self._copies[some]
+        return total
+
+    def _with_factor(self, f_sub: float | None, factor: RateFactor) -> np.ndarray:
+        """f_sub and the log-normal E enter only as their product, so one row of nodes serves all bins."""
+        edges = f_sub_edges(f_sub)
+        width = np.sqrt(np.log1p((factor.error / factor.mean) ** 2))[:, None] + 1e-9
+        bounds = np.log(edges * factor.at(edges)) - width**2 / 2
+        low, high = bounds.min(1) - 6 * width[:, 0], bounds.max(1) + 6 * width[:, 0]
+        count = (40 if f_sub else 240) + math.ceil((high - low).max() * math.sqrt(self.detections))
+        cuts = np.linspace(low, high, count + 1, axis=1)
+        nodes = (cuts[:, 1:] + cuts[:, :-1]) / 2
+        if f_sub is None:
+            # Averaging a bin's edge over a cell keeps the weights exact where E has no error.
+            blur = np.hypot(width, np.diff(cuts[:, :2]) / math.sqrt(12))[..., None]
+            weight = np.abs(np.diff(ndtr((nodes[:, None] - bounds[..., None]) / blur), axis=1)) + 1e-300
+        else:
+            weight = np.exp(-(((nodes - bounds[:, :1]) / width) ** 2) / 2)[:, None]
+        each = self._of_verdicts(self._counts, np.exp(nodes))
+        peak = np.maximum(each.max(1, keepdims=True), -1e300)
+        with np.errstate(divide="ignore"):
+            return peak + np.log((weight @ np.exp(each - peak)[..., None])[..., 0] / weight.sum(2))
+
+    def _with_pseudo_masses(self, f_sub: float | None, term: PseudoMassFunction) -> np.ndarray:
+        nodes = f_sub_nodes(f_sub, self.detections)
+        extras = population_counts(term.samples[:: max(1, len(term.samples) // _PSEUDO_SAMPLES)], MODELS)
+        return _binned(np.stack([self._of_verdicts(self._boosted(one), nodes.reshape(1, -1)) for one in extras]), nodes)
+
+    def _of_scores(self, f_sub: float | None, model: ScoreModel) -> np.ndarray:
+        level = self._levels(model)
+        nodes = f_sub_nodes(f_sub, self.detections)
+        powers, total = nodes.ravel() ** np.arange(3)[:, None], np.zeros((len(model.weights), len(MODELS), nodes.size))
+        for some in np.array_split(np.arange(len(level)), math.ceil(len(level) / (8 * _CHUNK))):
+            own, higher = model.rates(self.exposure.select(some), MODELS, level[some])
+            total -= np.tensordot(higher @ self._copies[some], powers, (0, 0))
+            raised = level[some] > 0
+            for refit, rates in enumerate(own[..., raised].swapaxes(0, 1)):
+                total[refit] += self._copies[some][raised] @ _log_chance(np.tensordot(rates, powers, (0, 0)))
+        return _binned(total, nodes)
 
 
-def _amplitudes(f_sub: float | None, mean: float, error: float, detections: int) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights of the prior on f_sub · E, for a log-normal E, finer than the likelihood's peak."""
-    width = math.sqrt(math.log1p((error / mean) ** 2))
-    low, high = np.log(F_SUB_PRIOR if f_sub is None else (f_sub, f_sub)) + math.log(mean) - width**2 / 2
-    width = max(width, 1e-9)
-    start, stop = low - 6 * width, high + 6 * width
-    edges = np.linspace(start, stop, 200 + math.ceil((stop - start) * math.sqrt(detections)))
-    middle = (edges[1:] + edges[:-1]) / 2
-    if f_sub is None:
-        weight = ndtr((middle - low) / width) - ndtr((middle - high) / width)
-    else:
-        weight = np.diff(ndtr((edges - low) / width))
-    return np.exp(middle), weight / weight.sum()
+def _log_chance(mu: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return np.log(-np.expm1(-mu))
+
+
+def _binned(log_likelihood: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    """The mean likelihood over samples and each bin's nodes, from [samples, models, bins × nodes]."""
+    shaped = log_likelihood.reshape(*log_likelihood.shape[:2], *nodes.shape)
+    return logsumexp(shaped, (0, 3)) - math.log(len(shaped) * nodes.shape[1])

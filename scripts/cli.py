@@ -13,9 +13,11 @@ COMMANDS = {
     "mock": ("simlens.commands", "CatalogueSettings"),
     "train": ("detector.neural.train", "TrainSettings"),
     "detect": ("detector.detect", "DetectSettings"),
-    "sensitivity": ("sensitivity.commands", "MapSettings"),
+    "sensitivity": ("sensitivity.commands", "SensitivitySettings"),
     "excess": ("sensitivity.commands", "ExcessSettings"),
     "posterior": ("inference.commands", "PosteriorSettings"),
+    "imaging": ("sensitivity.imaging", "ImagingSettings"),
+    "forecast": ("inference.forecast", "ForecastSettings"),
 }
 """The module that holds each command's function, which has the command's name, and its settings."""
 _COMMON = """

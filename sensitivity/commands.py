@@ -1,131 +1,183 @@
 """The `sensitivity` and `excess` commands."""
 
-from functools import partial
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from detector.detections import Detector
-from sensitivity.excess import Excess
+from sensitivity.excess import Excess, own_false_rates
+from sensitivity.experiments import Fraction, TrialSettings, collect
+from sensitivity.imaging_maps import imaging_map
+from sensitivity.ladder import measure_ladder
 from sensitivity.mapping import as_map, measure_map
-from sensitivity.maps import Exposure, SensitivityMap, plot_maps, save_maps
+from sensitivity.maps import Exposure, SensitivityMap, plot_maps, reach, save_maps
 from sensitivity.pseudo_mass import PseudoMassFunction
-from sensitivity.sample import LensSample, SampleSettings
-from sensitivity.trials import Design, Experiment
-from simlens.generator import LogMass, Stream
+from sensitivity.sample import LensSample
+from sensitivity.scores import ScoreModel
+from sensitivity.selection import IMAGING, Mocks, SampleSettings, Table, usable_fits
+from simlens.errors import InputError
+from simlens.generator import Stream
+from simlens.lens_table import LensRow
 from simlens.mass_function import DESCRIPTION, MassFunction
-from simlens.runs import Run, open_run
+from simlens.runs import Arrays, Run, open_run
 from simlens.settings import parse, settings
+from simlens.subhaloes import HaloSettings
 
 SHOWN = 12
 """Lenses that a figure has room for."""
-_SHARD = 100
 
 
 @settings
 class MapSettings(SampleSettings):
-    """Keys of `simlens sensitivity`."""
+    """How maps are measured."""
 
     calls: Annotated[int, Field(ge=10, le=10_000)] = 400
-    """Of the detector, per map."""
-    f_sub: Annotated[float, Field(gt=0, le=0.3)] = 0.01
+    """Of the detector, per map, at most."""
+    mapping: Literal["fast", "ladder"] = "fast"
+    """`ladder` is the paper's: 21 masses at every pixel."""
+    f_sub: Fraction = 0.01
 
 
 @settings
-class ExcessSettings(MapSettings):
+class SensitivitySettings(MapSettings):
+    """Keys of `simlens sensitivity`."""
+
+    mass_function: Literal["half_mode", "power_law"] | None = None
+    """Which posterior maps by `model=imaging` are for: by default `power_law`, in pseudo-Jaffe masses."""
+
+    def __post_init__(self) -> None:
+        if self.mass_function == "power_law" and self.model != IMAGING:
+            raise ValueError("mass_function=power_law needs model=imaging, which measures subhaloes' masses")
+        if self.model == IMAGING and self.haloes != HaloSettings():
+            raise ValueError("model=imaging fixes the haloes: choose their profile with mass_function=")
+
+
+@settings
+class ExcessSettings(MapSettings, TrialSettings):
     """Keys of `simlens excess`."""
 
-    trials: Annotated[int, Field(ge=20, le=10**8)] = 3000
-    """Detector calls over all experiments."""
-    half_mode_masses: tuple[LogMass, ...] = (8, 9, 10)
-    cutoffs: tuple[Annotated[float, Field(gt=6, lt=11)], ...] = (8, 9, 10)
 
-    def experiments(self) -> list[Experiment]:
-        """CDM takes 30% of the trials, the warm models 25%, the cutoffs 20% and the controls 25%."""
-        cold, trials = MassFunction(self.f_sub), self.trials
-        warm = [MassFunction(self.f_sub, log_m_hm) for log_m_hm in sorted(set(self.half_mode_masses))]
-        cut = [MassFunction(self.f_sub, None, cutoff) for cutoff in sorted(set(self.cutoffs))]
-        return [
-            Experiment("mass_function", cold, trials * 3 // 10),
-            *(Experiment("mass_function", function, trials // 4 // len(warm)) for function in warm),
-            *(Experiment("cutoff", function, trials // 5 // len(cut)) for function in cut),
-            Experiment("single_halo_control", cold, trials * 3 // 20),
-            Experiment("smooth_control", cold, trials // 20),
-            Experiment("no_subhaloes", cold, trials // 20),
-        ]
+@dataclass(frozen=True)
+class Findings:
+    """What the trials of a run give."""
+
+    maps: list[SensitivityMap]
+    """With each lens's own false-positive rate."""
+    excess: Excess
+    pseudo_mass_function: PseudoMassFunction
+
+    def summary(self) -> dict[str, Any]:
+        results = {"excess": self.excess.summary(), "pseudo_mass_function": self.pseudo_mass_function.summary()}
+        return results | describe_maps(self.maps, self.excess.cold.f_sub)
 
 
 def sensitivity(**keys: Any) -> Path:
-    """Map each lens and give the path of `sensitivity.fits`. Keywords: `MapSettings`."""
-    config = parse(MapSettings, keys)
-    sample, detector = config.prepare()
-    with open_run("sensitivity", config, [*config.input_files(), detector.path]) as run:
+    """Map each lens and give the path of `sensitivity.fits`. Keywords: `SensitivitySettings`."""
+    config = parse(SensitivitySettings, keys)
+    lenses = config.select()
+    with open_run("sensitivity", config, lenses.files + ([] if config.model == IMAGING else [lenses.detector.path])) as run:
         if not run.finished("sensitivity.fits"):
-            run.save_summary(describe_maps(make_maps(run, sample, detector, config.calls), config.f_sub))
+            if config.model == IMAGING:
+                maps = _imaging_maps(run, lenses, "nfw" if config.mass_function == "half_mode" else "pseudo_jaffe")
+            else:
+                maps = make_maps(run, lenses.sample(run), lenses.detector, config)
+            store_maps(run, maps)
+            run.save_summary(describe_maps(maps, config.f_sub) | _left_out(lenses, maps))
     return run.path / "sensitivity.fits"
 
 
 def excess(**keys: Any) -> Path:
     """Map each lens, run the population trials and give the path of `excess.csv`. Keywords: `ExcessSettings`."""
     config = parse(ExcessSettings, keys)
-    sample, detector = config.prepare()
-    with open_run("excess", config, [*config.input_files(), detector.path]) as run:
+    if config.model == IMAGING:
+        raise InputError("Population trials need thousands of verdicts, which model=imaging is too slow to give.")
+    lenses = config.select()
+    with open_run("excess", config, [*lenses.files, lenses.detector.path]) as run:
         if not run.finished("excess.csv"):
-            maps = make_maps(run, sample, detector, config.calls)
-            measured, pseudo = run_trials(run, sample, detector, maps, config)
-            results = {"excess": measured.summary(), "pseudo_mass_function": pseudo.summary()}
-            run.save_summary(results | describe_maps(maps, config.f_sub))
-        return run.path / "excess.csv"
+            sample = lenses.sample(run)
+            maps = make_maps(run, sample, lenses.detector, config)
+            run.save_summary(run_trials(run, sample, lenses.detector, maps, config).summary() | _left_out(lenses, maps))
+    return run.path / "excess.csv"
 
 
-def make_maps(run: Run, sample: LensSample, detector: Detector, calls: int) -> list[SensitivityMap]:
-    """Measure every lens's map, and store them with their figure."""
-    shards = run.shards("maps", len(sample), 1, lambda lens: measure_map(sample, lens.start, detector, calls))
-    maps = [as_map(sample, lens, detector, arrays) for lens, arrays in enumerate(shards)]
+def _imaging_maps(run: Run, lenses: Mocks | Table, profile: str) -> list[SensitivityMap]:
+    """A mock is modelled from one image of it without subhaloes."""
+    detector, rows = lenses.config.imaging(), dict[str, LensRow]()
+    if isinstance(lenses, Table):
+        rows = {lenses.rows[i].name: lenses.rows[i] for i in lenses.first_rows}
+        names, fits = list(rows), detector.analyse_table(run, list(rows.values()), until="scan")
+    else:
+        sample = lenses.lenses
+
+        def analysed(lens: range) -> Arrays:
+            return detector.analyse(sample.observe(sample.scene[lens.start], [sample.key(Stream.MAP, *lens)]), "scan")
+
+        names, fits = sample.names, list(run.shards("imaging", len(sample), 1, analysed))
+    usable = usable_fits(dict(zip(names, fits, strict=True)))
+    return [imaging_map(name, fit, profile, detector, rows.get(name)) for name, fit in usable.items()]
+
+
+def _left_out(lenses: Mocks | Table, maps: list[SensitivityMap]) -> dict[str, list[str]]:
+    names = {row.name for row in lenses.rows} if isinstance(lenses, Table) else set(lenses.lenses.names)
+    if missing := sorted(names - {one.name for one in maps}):
+        logging.getLogger("simlens").warning(
+            f"{len(missing):,} lenses could not be modelled, and have no map: `simlens imaging` says why."
+        )
+    return {"without_map": missing}
+
+
+def make_maps(run: Run, sample: LensSample, detector: Detector, config: MapSettings) -> list[SensitivityMap]:
+    """Measure every lens's map."""
+    if config.mapping == "ladder":
+        shards = (measure_ladder(run, sample, lens, detector) for lens in range(len(sample)))
+        return [as_map(sample, lens, detector, arrays) for lens, arrays in enumerate(shards)]
+    fast = run.shards("maps", len(sample), 1, lambda lens: measure_map(sample, lens.start, detector, config.calls))
+    return [as_map(sample, lens, detector, arrays) for lens, arrays in enumerate(fast)]
+
+
+def store_maps(run: Run, maps: list[SensitivityMap]) -> None:
     save_maps(run.path / "sensitivity.fits", maps)
     run.save_figure("sensitivity", plot_maps(maps[:SHOWN]))
-    return maps
 
 
 def run_trials(
-    run: Run, sample: LensSample, detector: Detector, maps: list[SensitivityMap], config: ExcessSettings
-) -> tuple[Excess, PseudoMassFunction]:
-    """Run every experiment, and store the excess and the pseudo-mass function with their figures."""
-    results = []
-    for number, experiment in enumerate(config.experiments()):
-        design, function = Design(experiment, sample, maps, number), experiment.mass_function
-        value = function.log_m_cutoff if function.log_m_hm is None else function.log_m_hm
-        name = experiment.kind + ("" if value is None else f"={value}")
-        results.append((design, run.gather(name, len(design.strata), _SHARD, partial(design.run, detector))))
-    exposure = Exposure.of(maps)
+    run: Run, sample: LensSample, detector: Detector, maps: list[SensitivityMap], config: TrialSettings
+) -> Findings:
+    """Run every experiment, and store the maps and all that follows from the trials."""
+    results, exposure = collect(run, config.experiments(), sample, detector, maps), Exposure.of(maps)
+    rates = own_false_rates(results[-1], len(maps), detector.false_positive_rate).tolist()
+    maps = [replace(one, header={**one.header, "FPRATE": rate}) for one, rate in zip(maps, rates, strict=True)]
     measured = Excess.of(results, exposure, detector.fingerprint)
     rows = [measured.cold, *measured.of_kind("cutoff")]
     pseudo = PseudoMassFunction.fit(rows, exposure, detector.fingerprint, sample.key(Stream.CHAIN))
+    store_maps(run, maps)
     measured.save(run.path / "excess.csv")
     pseudo.save(run.path / "pseudo_mass_function.json")
+    ScoreModel.learn(results, exposure, detector.fingerprint).save(run.path / "score_model.json")
     run.save_figure("excess", measured.plot())
     run.save_figure("pseudo_mass_function", pseudo.plot())
-    return measured, pseudo
+    return Findings(maps, measured, pseudo)
 
 
 def describe_maps(maps: list[SensitivityMap], f_sub: float) -> dict[str, Any]:
     """Reach over the whole sample, and each lens's μ_sub and p_det in CDM."""
-    areas, cold = [np.count_nonzero(~np.isnan(one.log_mass)) for one in maps], MassFunction(f_sub)
+    cold, masses = MassFunction(f_sub), np.array([9, 10, 11])
     counts = [one.expected(cold) for one in maps]
     return {
         "mass_function": DESCRIPTION,
         "f_sub": f_sub,
-        "reach": {
-            f"1e{mass}": float(np.average([one.reach(mass) for one in maps], weights=areas)) for mass in (9, 10, 11)
-        },
+        "reach": {f"1e{mass}": float(share) for mass, share in zip(masses, reach(maps, masses), strict=True)},
         "lenses": [
             {
                 "name": one.name,
                 "mu_sub": mu,
-                "mu_sub_error": mu * one.header["MUERROR"],
+                "mu_sub_error": mu * one.header.get("MUERROR", 0),
                 "p_det": float(-np.expm1(-mu)),
+                "false_positive_rate": one.header["FPRATE"],
             }
             for one, mu in zip(maps, counts, strict=True)
         ],

@@ -10,16 +10,17 @@ import numpy as np
 from scipy.optimize import brentq
 
 from sensitivity.maps import Exposure
-from sensitivity.trials import Design
+from sensitivity.trials import Trials
 from simlens.mass_function import MassFunction
-from simlens.runs import Arrays
-from simlens.tables import write_table
+from simlens.tables import read_table, write_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 KIND, FORMAT_VERSION = "simlens excess table", 1
+_CLUSTERING = 0.05
+"""The shape of the gamma prior on a lens's false-positive rate: a few lenses give nearly all of them."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class ExcessRow:
     detected_error: float
     false_positives: float
     """The part of `detected` that lenses without subhaloes give too."""
+    scatter_part: float
+    """Of `excess` − 1, from noise that moves lone haloes across the threshold."""
+    false_positive_part: float
+    collective_part: float
+    """The rest."""
     rate_factor: float
     """E, such that Σ 1 − exp(−E μ_sub) = detected − false_positives."""
     f_sub: float
@@ -55,21 +61,36 @@ class Excess:
     fingerprint: str
 
     @classmethod
-    def of(cls, results: Sequence[tuple[Design, Arrays]], exposure: Exposure, fingerprint: str) -> Self:
+    def of(cls, results: Sequence[Trials], exposure: Exposure, fingerprint: str) -> Self:
         """From each experiment's verdicts. A single-halo and a no-subhalo experiment must be among them."""
-        by_kind = {design.experiment.kind: (design, trials) for design, trials in results}
-        null = by_kind["no_subhaloes"][1]["detected"]
-        control = _Control(*by_kind["single_halo_control"], float(null.mean()), math.sqrt(null.sum()) / len(null))
-        kept = [result for result in results if result[0].experiment.kind != "no_subhaloes"]
-        return cls([_row(design, trials, exposure, control) for design, trials in kept], fingerprint)
+        by_kind = {trials.experiment.kind: trials for trials in results}
+        null = by_kind["no_subhaloes"].detected
+        control = _Control(by_kind["single_halo_control"], float(null.mean()), math.sqrt(null.sum()) / len(null))
+        kept = [trials for trials in results if trials.experiment.kind != "no_subhaloes"]
+        return cls([_row(trials, exposure, control) for trials in kept], fingerprint)
 
     def of_kind(self, experiment: str) -> list[ExcessRow]:
         return [row for row in self.rows if row.experiment == experiment]
 
     @property
     def cold(self) -> ExcessRow:
-        """The CDM experiment."""
+        """The CDM experiment at the run's own f_sub."""
         return next(row for row in self.of_kind("mass_function") if row.log_m_hm is None)
+
+    @property
+    def by_half_mode_mass(self) -> list[ExcessRow]:
+        """CDM and the warm experiments, at the run's own f_sub."""
+        return [row for row in self.of_kind("mass_function") if row.f_sub == self.cold.f_sub]
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """An `excess.csv` that simlens wrote."""
+        names, rows = [column.name for column in fields(ExcessRow)], []
+        for row in (table := read_table(path, names)):
+            row.check_format(KIND, FORMAT_VERSION)
+            values: dict[str, Any] = {n: row.number(n, None if n.startswith("log_m") else math.nan) for n in names[1:]}
+            rows.append(ExcessRow(row.text("experiment"), **values | {"trials": int(values["trials"])}))
+        return cls(rows, table[0].text("fingerprint"))
 
     def save(self, path: str | Path) -> None:
         constants = {"fingerprint": self.fingerprint, "format_version": FORMAT_VERSION}
@@ -111,7 +132,7 @@ class Excess:
         return figure
 
     def draw(self, axes: "Axes") -> None:
-        rows, (control,) = self.of_kind("mass_function"), self.of_kind("single_halo_control")
+        rows, (control,) = self.by_half_mode_mass, self.of_kind("single_halo_control")
         places = [5.5 if row.log_m_hm is None else row.log_m_hm for row in rows]
         low, high = control.excess - control.excess_error, control.excess + control.excess_error
         if math.isfinite(control.excess):
@@ -130,49 +151,31 @@ class Excess:
         axes.legend()
 
 
+def own_false_rates(null: Trials, lenses: int, nominal: float) -> np.ndarray:
+    """Each lens's false-positive rate, from its trials without subhaloes and a prior about the `nominal` rate."""
+    found, tried = np.bincount(null.lens, null.detected, lenses), np.bincount(null.lens, minlength=lenses)
+    return nominal * (found + _CLUSTERING) / (nominal * tried + _CLUSTERING)
+
+
 @dataclass(frozen=True)
 class _Control:
-    design: Design
-    trials: Arrays
+    trials: Trials
     false_rate: float
     false_rate_error: float
 
     def count(self, mass_function: MassFunction) -> tuple[float, float]:
         """The expected number of haloes that would each be detected alone, and its error."""
-        log_mass = self.trials["log_mass"]
-        drawn = self.design.experiment.mass_function
+        log_mass, drawn = self.trials.log_mass, self.trials.experiment.mass_function
         ratio = (log_mass >= mass_function.lowest) * mass_function.per_dex(log_mass) / drawn.per_dex(log_mass)
-        found, error = _weighted_count(self.design, self.trials, ratio)
-        haloes = _weighted_count(self.design, self.trials | {"detected": np.ones(len(ratio))}, ratio)[0]
+        (found, error), haloes = self.trials.count(ratio), float(np.mean(self.trials.weight * ratio))
         return found - haloes * self.false_rate, math.hypot(error, haloes * self.false_rate_error)
 
 
-def _weighted_count(design: Design, trials: Arrays, ratio: np.ndarray) -> tuple[float, float]:
-    """The stratified sum of verdicts times `ratio`, and its error.
-
-    Half a detection and half a miss are added to each stratum for the error alone, so that a stratum in which
-    every trial agreed still counts as uncertain.
-    """
-    total = variance = 0.0
-    for stratum, weight in enumerate(design.weights.sum(1)):
-        if not (chosen := trials["stratum"] == stratum).any():
-            continue
-        values = (trials["detected"] * ratio)[chosen]
-        padded, counts = (
-            np.append(values, [0, ratio[chosen].mean()]),
-            np.append(np.ones(len(values)), [0.5, 0.5]),
-        )
-        spread = np.average((padded - np.average(padded, weights=counts)) ** 2, weights=counts)
-        total, variance = total + weight * values.mean(), variance + weight**2 * spread / len(values)
-    return float(total), math.sqrt(variance)
-
-
-def _row(design: Design, trials: Arrays, exposure: Exposure, control: _Control) -> ExcessRow:
-    kind, mass_function = design.experiment.kind, design.experiment.mass_function
+def _row(trials: Trials, exposure: Exposure, control: _Control) -> ExcessRow:
+    kind, mass_function = trials.experiment.kind, trials.experiment.mass_function
     (mu,) = exposure.expected([mass_function])
     expected, false_positives = float(-np.expm1(-mu).sum()), control.false_rate * len(mu)
-    detected, error = _weighted_count(design, trials, np.ones(len(trials["detected"])))
-    alone, alone_error = control.count(mass_function)
+    (detected, error), (alone, alone_error) = trials.count(), control.count(mass_function)
     if kind == "single_halo_control":
         expected, detected, error, false_positives = float(mu.sum()), alone, alone_error, 0.0
     elif kind == "smooth_control":
@@ -180,12 +183,14 @@ def _row(design: Design, trials: Arrays, exposure: Exposure, control: _Control) 
 
     excess = _ratio(detected, expected)
     excess_error = _ratio(math.hypot(error, excess * float(np.linalg.norm(mu * exposure.column("MUERROR")))), expected)
-    collective = collective_error = rate_factor = math.nan
+    collective = collective_error = rate_factor = scatter_part = false_part = math.nan
     if kind in ("mass_function", "cutoff") and expected > 0:
         # The maps' errors cancel here, since both excesses are relative to the same maps.
         collective = _ratio(excess * mu.sum(), alone)
         collective_error = _ratio(math.hypot(error / expected * mu.sum(), collective * alone_error), alone)
         rate_factor = _rate_factor(mu, detected - false_positives)
+        scatter_part = float(-np.expm1(-mu * alone / mu.sum()).sum()) / expected - 1
+        false_part = false_positives / expected
     return ExcessRow(
         experiment=kind,
         log_m_hm=mass_function.log_m_hm,
@@ -198,9 +203,12 @@ def _row(design: Design, trials: Arrays, exposure: Exposure, control: _Control) 
         collective_excess_error=collective_error,
         detected_error=error,
         false_positives=false_positives,
+        scatter_part=scatter_part,
+        false_positive_part=false_part,
+        collective_part=excess - 1 - scatter_part - false_part,
         rate_factor=rate_factor,
         f_sub=mass_function.f_sub,
-        trials=len(trials["detected"]),
+        trials=len(trials.detected),
     )
 
 

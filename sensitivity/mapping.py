@@ -6,7 +6,9 @@ mass, fit that model. So the prediction only shapes the map between verdicts; th
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, log_expit
@@ -14,11 +16,12 @@ from scipy.special import expit, log_expit
 from detector.detections import Detector, Predictor
 from sensitivity.maps import SensitivityMap
 from sensitivity.sample import LensSample
+from simlens.cosmology import Geometry
 from simlens.generator import Stream
 from simlens.mass_function import MassFunction
 from simlens.profiles.haloes import R_MAX_PER_SCALE
 from simlens.runs import Arrays
-from simlens.subhaloes import Host, radii
+from simlens.subhaloes import HaloSettings, Host, radii
 
 LOG_MASSES = np.linspace(7, 11, 41)
 _ROUND = 40
@@ -36,7 +39,7 @@ _FIELD_SPACING = 0.33
 def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -> Arrays:
     """The map of one lens and the relative error of its CDM count, as arrays for `as_map`."""
     host, random = sample.hosts[lens], np.random.default_rng(sample.key(Stream.MAP, lens))
-    x, y, inside = map_grid(host, sample.renderer.grid.pixel_scale)
+    x, y, inside = map_grid(host, sample.pixel_scale(lens))
     x, y = x[inside], y[inside]
     model = _Completeness(_log_prediction(sample, lens, detector, x, y, random), _field_basis(host, x, y))
     cold = MassFunction()
@@ -48,9 +51,7 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
         pixel = random.choice(len(x), count, p=0.7 * counts / counts.sum() + 0.3 / len(x))
         log_mass = estimate[pixel] + random.normal(0, 0.15 if turn else 0.35, count)
         step = np.interp(log_mass, LOG_MASSES, np.arange(len(LOG_MASSES))).round().astype(int)
-        mass = 10 ** LOG_MASSES[step]
-        haloes = np.stack([mass, radii(mass, host, sample.haloes, random=random), x[pixel], y[pixel]])
-        scene = sample.populated([lens] * count, list(haloes.T[..., None]))
+        scene = sample.one_halo_each(lens, LOG_MASSES[step], x[pixel], y[pixel], random)
         model.update(step, pixel, sample.examine(detector, scene, random).detected)
         spent += count
         draws = random.multivariate_normal(model.mean, model.covariance, 32, method="cholesky")
@@ -65,30 +66,36 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
 
 def as_map(sample: LensSample, lens: int, detector: Detector, arrays: Arrays) -> SensitivityMap:
     """Label the result of `measure_map`."""
-    host, geometry, haloes = sample.hosts[lens], sample.scene.geometry, sample.haloes
+    header = {"MUERROR": float(arrays["error"]), "CALLS": int(arrays["calls"])}
+    about = sample.hosts[lens], sample.scene.geometry[lens], sample.haloes, sample.cosmology
+    return labelled(sample.names[lens], arrays["log_mass"], sample.pixel_scale(lens), *about, detector, header)
+
+
+def labelled(
+    name: str,
+    log_mass: np.ndarray,
+    pixel_scale: float,
+    host: Host,
+    geometry: Geometry,
+    haloes: HaloSettings,
+    cosmology: str,
+    detector: Detector,
+    extra: Mapping[str, Any],
+) -> SensitivityMap:
+    """A map on `map_grid`, with all that its header must say."""
     relation = "tidal" if haloes.profile == "pseudo_jaffe" else haloes.relation
     header = {
-        "ZLENS": float(geometry.z_lens[lens]),
-        "ZSOURCE": float(geometry.z_source[lens]),
+        "ZLENS": float(geometry.z_lens),
+        "ZSOURCE": float(geometry.z_source),
         "XCENTRE": host.x,
         "YCENTRE": host.y,
         "MASSDEF": haloes.shape.mass_definition,
         "CONCREL": f"{relation} x{haloes.concentration_factor:g}, scatter {haloes.scatter:g}",
-        "COSMO": sample.cosmology.encode("ascii", "backslashreplace").decode(),
+        "COSMO": cosmology.encode("ascii", "backslashreplace").decode(),
         "DETECTOR": detector.fingerprint,
         "FPRATE": detector.false_positive_rate,
-        "MUERROR": float(arrays["error"]),
-        "CALLS": int(arrays["calls"]),
     }
-    pixel_scale = sample.renderer.grid.pixel_scale
-    return SensitivityMap(
-        sample.names[lens],
-        arrays["log_mass"].astype(float),
-        pixel_scale,
-        host.einstein_radius,
-        host.mass,
-        header,
-    )
+    return SensitivityMap(name, log_mass.astype(float), pixel_scale, host.einstein_radius, host.mass, {**header, **extra})
 
 
 def map_grid(host: Host, pixel_scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -110,7 +117,8 @@ def _log_prediction(
     host, mass = sample.hosts[lens], 10**LOG_MASSES
     if not isinstance(detector, Predictor):
         return np.outer(LOG_MASSES - 10, np.ones_like(x))
-    smooth = sample.renderer.observe(sample.scene[[lens] * _PREDICTION_IMAGES], int(random.integers(2**63)))
+    seed = int(random.integers(2**63))
+    smooth = sample.observe(sample.scene[[lens] * _PREDICTION_IMAGES], [(seed, i) for i in range(_PREDICTION_IMAGES)])
     scale = radii(mass, host, sample.haloes) / R_MAX_PER_SCALE / host.kpc_per_arcsec
     significance = detector.predict(smooth, x, y, mass / (math.pi * host.critical_density), scale)
     return np.log(significance / _TYPICAL_SIGNIFICANCE + 1e-3)

@@ -1,10 +1,12 @@
 """Sensitivity maps, their FITS file, and the counts of detectable subhaloes that follow from them."""
 
 import math
+import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote, unquote
 
 import numpy as np
 from astropy.io import fits
@@ -33,6 +35,8 @@ _OPTIONAL = {
     "FPRATE": "false-positive rate",
     "MUERROR": "relative error of the CDM count",
     "CALLS": "detector calls spent",
+    "AREA": "[arcsec2] of the searched region",
+    "MASSDARK": "[Msun] of dark matter in that region",
 }
 _COMMENTS = {"PIXSCALE": "[arcsec]", "THETA_E": "[arcsec]", "MASS2TE": "[Msun] within 2 THETA_E", **_OPTIONAL}
 
@@ -113,7 +117,11 @@ class Exposure:
 
     def expected(self, mass_functions: Sequence[MassFunction]) -> np.ndarray:
         """μ_sub, [mass functions, lenses]."""
-        return np.stack([function.above(_NODES) for function in mass_functions]) @ self.mass_by_threshold.T
+        return self.above(mass_functions, np.zeros(1))[..., 0]
+
+    def above(self, mass_functions: Sequence[MassFunction], margins: np.ndarray) -> np.ndarray:
+        """[mass functions, lenses, margins]: haloes more than each margin, in dex, above the map where they lie."""
+        return self.mass_by_threshold @ np.stack([one.above(_NODES[:, None] + margins) for one in mass_functions])
 
     def column(self, keyword: str) -> np.ndarray:
         """A numerical keyword for each lens; 0 where it is absent."""
@@ -127,7 +135,7 @@ def save_maps(path: str | Path, maps: Iterable[SensitivityMap]) -> None:
         hdu = fits.ImageHDU(one.log_mass.astype(np.float32))
         required = {"PIXSCALE": one.pixel_scale, "THETA_E": one.einstein_radius, "MASS2TE": one.host_mass}
         for keyword, value in {
-            "EXTNAME": one.name,
+            "EXTNAME": _to_header(one.name),
             "FORMATV": FORMAT_VERSION,
             **required,
             **one.header,
@@ -136,6 +144,11 @@ def save_maps(path: str | Path, maps: Iterable[SensitivityMap]) -> None:
         hdus.append(hdu)
     with atomic(path) as scratch:
         hdus.writeto(scratch)
+
+
+def _to_header(name: str) -> str:
+    """FITS headers hold only printable ASCII, so anything else is percent-encoded."""
+    return quote(name, safe=string.punctuation.replace("%", "") + " ")
 
 
 def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
@@ -159,23 +172,24 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
             if not isinstance(rate := header.get("FPRATE", 0), int | float) or not 0 <= rate < 1:
                 raise InputError(f"{where}: FPRATE must be a rate from 0 to below 1.")
             extra = {keyword: header[keyword] for keyword in _OPTIONAL if keyword in header}
-            yield SensitivityMap(str(header.get("EXTNAME", hdu.name)), log_mass, scale, radius, mass, extra)
+            yield SensitivityMap(unquote(str(header.get("EXTNAME", hdu.name))), log_mass, scale, radius, mass, extra)
     if not found:
         raise InputError(f"{path} holds no maps.")
 
 
+def reach(maps: Sequence[SensitivityMap], log_mass: np.ndarray) -> np.ndarray:
+    """The share of all the maps' area where each of `log_mass` is detectable: O'Riordan's Table 1 and Fig. 2."""
+    values = [np.sort(one.log_mass[~np.isnan(one.log_mass)]) for one in maps]
+    areas = np.array([one.pixel_scale**2 for one in maps])
+    return areas @ [one.searchsorted(log_mass, "right") for one in values] / (areas @ [len(one) for one in values])
+
+
 def plot_maps(maps: Sequence[SensitivityMap], columns: int = 4) -> "Figure":
     """A panel for each map."""
-    from matplotlib.figure import Figure
+    from simlens.figures import panels
 
-    columns = min(columns, len(maps))
-    rows = math.ceil(len(maps) / columns)
-    figure = Figure(figsize=(2.6 * columns + 1.2, 2.7 * rows + 0.3), layout="constrained")
-    for i, one in enumerate(maps):
-        axes = figure.add_subplot(rows, columns, i + 1)
-        image = one.draw(axes)
-        axes.set_title(one.name, fontsize=9, parse_math=False)
-    figure.supxlabel("arcsec", fontsize=9)
+    figure, grid = panels([one.name for one in maps], columns, margin=1.2)
+    image, *_ = [one.draw(axes) for one, axes in zip(maps, grid, strict=True)]
     figure.colorbar(
         image, ax=figure.axes, extend="max", label="Lightest detectable log$_{10}$ M/M$_\\odot$", shrink=0.9
     )

@@ -1,6 +1,5 @@
 """O'Riordan's pseudo-mass function (Eqs 6–8): the population's effect as extra, equivalent subhaloes."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +9,8 @@ import numpy as np
 
 from sensitivity.excess import ExcessRow
 from sensitivity.maps import Exposure
-from simlens.errors import InputError
 from simlens.mass_function import LOG_MASS_RANGE, MassFunction
-from simlens.storage import atomic, check_format
+from simlens.storage import read_json, write_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,17 +93,11 @@ class PseudoMassFunction:
         return percentiles | {"chain_length": self.chain_length, "converged": self.chain_length > 50}
 
     def save(self, path: str | Path) -> None:
-        contents = {"format": KIND, "format_version": FORMAT_VERSION, "parameters": PARAMETERS, **vars(self)}
-        with atomic(path) as scratch:
-            scratch.write_text(json.dumps(contents, default=np.ndarray.tolist), encoding="utf-8")
+        write_json(path, KIND, FORMAT_VERSION, {"parameters": PARAMETERS, **vars(self)})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        try:
-            stored = dict(json.loads(Path(path).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise InputError(f"{path} is missing, or is not a {KIND}.") from None
-        check_format(path, KIND, FORMAT_VERSION, stored.get("format"), stored.get("format_version"))
+        stored = read_json(path, KIND, FORMAT_VERSION)
         return cls(
             np.array(stored["samples"]),
             np.array(stored["extra_detections"]),

@@ -1,56 +1,24 @@
 """The lenses that maps and trials are made for, with the means to observe them again and again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Self
+from dataclasses import astuple, dataclass, replace
+from typing import Self
 
 import numpy as np
-from pydantic import Field
+import torch
+from torch import Tensor
 
-from detector.detections import OK, Detections, Detector
-from detector.neural.detector import NeuralDetector, ThresholdSettings, suited_model
-from simlens.catalogue import Catalogue, is_catalogue
+from detector.detections import Detections, Detector
+from simlens.catalogue import Catalogue
 from simlens.errors import InputError
 from simlens.generator import MockGenerator, SkySettings, Stream, fields_of, mock_name
 from simlens.mass_function import MassFunction
+from simlens.observation import Observation
 from simlens.render import Renderer
-from simlens.runs import SharedRunSettings
 from simlens.scene import Scene
-from simlens.settings import PathText, settings
-from simlens.subhaloes import HaloSettings, Host, assemble
+from simlens.subhaloes import HaloSettings, Host, assemble, radii
 
-_DEFAULT_LENSES = 8
-
-
-@settings
-class SampleSettings(SkySettings, ThresholdSettings, SharedRunSettings):
-    """Which lenses, and which detector."""
-
-    lenses: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """The first so many; by default 8 drawn ones, or the whole of `input`."""
-    input: PathText | None = None
-    """A catalogue, which then decides the lenses and how they are observed."""
-
-    def input_files(self) -> list[Path]:
-        return [*super().input_files(), *([] if self.input is None else [Path(self.input)])]
-
-    def prepare(self) -> tuple["LensSample", NeuralDetector]:
-        sample = LensSample.drawn(self) if self.input is None else LensSample.stored(self, self.input)
-        multipoles = float(sample.scene.lens.multipole_amplitude.max())
-        suited = suited_model(sample.renderer.grid.pixel_scale, multipoles)
-        detector = NeuralDetector.of(self, self.device, sample.renderer.ideal, suited)
-        if multipoles > (allowed := detector.model.fit.multipoles):
-            raise InputError(
-                f"model={detector.name} allows multipoles up to {allowed:g}, and would take these lenses' for "
-                "subhaloes: m2 allows 0.01, m3 0.03, and `simlens train multipoles=…` makes others."
-            )
-        status = sample.examine(detector, sample.scene[:_DEFAULT_LENSES], np.random.default_rng(self.seed)).status
-        if OK not in status:
-            raise InputError(
-                f"model={detector.name} cannot judge these lenses ({status[0]}): `simlens train` makes one that can."
-            )
-        return sample, detector
+MOST_LENSES = 10_000
 
 
 @dataclass(frozen=True)
@@ -60,40 +28,33 @@ class LensSample:
     names: list[str]
     scene: Scene
     hosts: list[Host]
-    renderer: Renderer
+    renderers: list[Renderer]
+    """One for each `camera`."""
     haloes: HaloSettings
     cosmology: str
     seed: int
 
     @classmethod
-    def drawn(cls, config: SampleSettings) -> Self:
+    def drawn(cls, sky: SkySettings, lenses: int, device: str | None = None) -> Self:
         """The lenses that `simlens mock` draws with the same keys, from the test galaxies."""
-        generator = MockGenerator(device=config.device, subhaloes="none", **fields_of(config, SkySettings))
-        rows = range(config.lenses or _DEFAULT_LENSES)
+        generator, rows = MockGenerator(device=device, subhaloes="none", **fields_of(sky, SkySettings)), range(lenses)
         scene = Scene.join([generator(rows[start : start + 256]).scene for start in rows[::256]])
         hosts = Host.all_of(scene, generator.distances.hubble_constant)
         names = [mock_name(generator.config, i) for i in rows]
-        return cls(names, scene, hosts, generator.renderer, config.haloes, generator.distances.name, config.seed)
+        return cls(names, scene, hosts, [generator.renderer], sky.haloes, generator.distances.name, sky.seed)
 
     @classmethod
-    def stored(cls, config: SampleSettings, path: str) -> Self:
-        """The lenses of a catalogue, without their subhaloes."""
-        if not is_catalogue(path):
-            raise InputError(
-                f"input={path} is not a catalogue (.h5). Maps need a lens's true model, which only mocks have."
-            )
+    def stored(cls, sky: SkySettings, path: str, lenses: int | None, device: str | None = None) -> Self:
+        """The first `lenses` of a catalogue, or all, without their subhaloes."""
         catalogue = Catalogue(path)
-        catalogue.sky(config, SkySettings(), free=("seed", "haloes"))
-        rows = range(config.lenses or len(catalogue))
-        if len(rows) > min(len(catalogue), 10_000):
-            raise InputError(
-                f"{path} holds {len(catalogue):,} lenses: set lenses= to at most {min(len(catalogue), 10_000):,}."
-            )
+        catalogue.sky(sky, SkySettings(), free=("seed", "haloes"))
+        rows = range(lenses or len(catalogue))
+        if len(rows) > (most := min(len(catalogue), MOST_LENSES)):
+            raise InputError(f"{path} holds {len(catalogue):,} lenses: set lenses= to at most {most:,}.")
         scene = catalogue.scene(rows).with_subhaloes(None)
-        renderer = catalogue.renderer(config.device)
-        haloes = catalogue.config.haloes if config.haloes == HaloSettings() else config.haloes
+        haloes = catalogue.config.haloes if sky.haloes == HaloSettings() else sky.haloes
         hosts = Host.all_of(scene, catalogue.hubble_constant)
-        return cls(catalogue.names(rows), scene, hosts, renderer, haloes, catalogue.cosmology, config.seed)
+        return cls(catalogue.names(rows), scene, hosts, [catalogue.renderer(device)], haloes, catalogue.cosmology, sky.seed)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -102,6 +63,17 @@ class LensSample:
         """A seed that no mock of any split shares."""
         return self.seed, 3, stream, *indices
 
+    def pixel_scale(self, lens: int) -> float:
+        return self.renderers[0].grid.pixel_scale
+
+    def camera(self, scene: Scene) -> Tensor:
+        """[B]: images can share a batch where this is the same."""
+        return torch.zeros(len(scene))
+
+    def observe(self, scene: Scene, seeds: Sequence[Sequence[int]]) -> Observation:
+        """Noisy images of scenes that share a `camera`."""
+        return self.renderers[0].observe(scene, seeds)
+
     def populated(
         self, lenses: Sequence[int], rows: Sequence[np.ndarray], mass_function: MassFunction | None = None
     ) -> Scene:
@@ -109,6 +81,17 @@ class LensSample:
         subhaloes = assemble(rows, [self.hosts[i] for i in lenses], self.haloes, mass_function)
         return replace(self.scene[list(lenses)], subhaloes=subhaloes)
 
+    def one_halo_each(
+        self, lens: int, log_mass: np.ndarray, x: np.ndarray, y: np.ndarray, random: np.random.Generator
+    ) -> Scene:
+        """Copies of `lens`, each with one of these subhaloes."""
+        haloes = np.stack([10**log_mass, radii(10**log_mass, self.hosts[lens], self.haloes, random=random), x, y])
+        return self.populated([lens] * len(x), list(haloes.T[..., None]))
+
     def examine(self, detector: Detector, scene: Scene, random: np.random.Generator) -> Detections:
         """The detector's verdicts on one noisy image of each scene."""
-        return detector(self.renderer.observe(scene, random.integers(2**63, size=(len(scene), 1)).tolist()))
+        seeds, camera = random.integers(2**63, size=(len(scene), 1)), self.camera(scene).numpy()
+        groups = [np.flatnonzero(camera == one) for one in np.unique(camera)]
+        parts = (astuple(detector(self.observe(scene[rows.tolist()], seeds[rows].tolist()))) for rows in groups)
+        order = np.concatenate(groups).argsort()
+        return Detections(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))

@@ -19,14 +19,20 @@ def show_image(axes: Axes, observation: Observation) -> None:
     axes.imshow(stretched, origin="lower", cmap="magma", extent=extent, vmin=-0.2, vmax=max(stretched.max(), 1))
 
 
+def panels(titles: Sequence[str], columns: int, margin: float = 0.4) -> tuple[Figure, list[Axes]]:
+    """A square panel in arcsec for each title, with `margin` inches to spare at the side."""
+    columns = min(columns, len(titles))
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure(figsize=(2.6 * columns + margin, 2.7 * rows + 0.3), layout="constrained")
+    for i, title in enumerate(titles):
+        figure.add_subplot(rows, columns, i + 1).set_title(title, fontsize=9, parse_math=False)
+    figure.supxlabel("arcsec", fontsize=9)
+    return figure, figure.axes
+
+
 def gallery(observation: Observation, titles: Sequence[str] = (), columns: int = 4) -> Figure:
     """A panel for each image."""
-    columns = min(columns, len(observation))
-    rows = math.ceil(len(observation) / columns)
-    figure = Figure(figsize=(2.6 * columns + 0.4, 2.7 * rows + 0.3), layout="constrained")
-    for i in range(len(observation)):
-        axes = figure.add_subplot(rows, columns, i + 1)
+    figure, grid = panels(titles or [""] * len(observation), columns)
+    for i, axes in enumerate(grid):
         show_image(axes, observation[i])
-        axes.set_title(titles[i] if titles else "", fontsize=9, parse_math=False)
-    figure.supxlabel("arcsec", fontsize=9)
     return figure

@@ -69,8 +69,8 @@ def read_image(path: str | Path, extension: str | None = None) -> tuple[np.ndarr
         return np.array(unit.data, dtype=np.float64).reshape(unit.shape[-2:]), unit.header
 
 
-def wcs_pixel_scale(header: fits.Header, origin: str) -> float | None:
-    """Arcsec per pixel from the CD, or CDELT and PC, keywords; None without them. Errors name `origin`."""
+def wcs_matrix(header: fits.Header, origin: str) -> np.ndarray | None:
+    """From pixel offsets to arcsec east and north, by the CD, or CDELT and PC, keywords; None without them."""
     axes = (1, 2)
     try:
         if any(f"CD{i}_{j}" in header for i in axes for j in axes):
@@ -84,6 +84,13 @@ def wcs_pixel_scale(header: fits.Header, origin: str) -> float | None:
         matrix *= [[units.Unit("deg" if name.startswith("deg") else name).to("arcsec")] for name in names]
     except (ValueError, TypeError, fits.VerifyError):
         raise InputError(f"{origin}: its WCS gives no angular scale. Give pixel_scale in arcsec.") from None
+    return matrix
+
+
+def wcs_pixel_scale(header: fits.Header, origin: str) -> float | None:
+    """Arcsec per pixel; None without a WCS. Errors name `origin`."""
+    if (matrix := wcs_matrix(header, origin)) is None:
+        return None
     longest, shortest = np.linalg.svd(matrix, compute_uv=False)
     if longest > 1.02 * shortest:
         raise InputError(

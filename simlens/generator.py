@@ -44,6 +44,7 @@ class Stream(IntEnum):
     SURVEY = 6
     CHAIN = 7
     NEIGHBOUR = 8
+    LADDER = 9
 
 
 @settings

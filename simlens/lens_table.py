@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,16 +15,17 @@ import torch
 from astropy.io import fits
 
 from simlens.errors import InputError
-from simlens.fits_images import image_names, read_image, wcs_pixel_scale
+from simlens.fits_images import image_names, read_image, wcs_matrix, wcs_pixel_scale
 from simlens.observation import Observation
 from simlens.psf import checked_psf
-from simlens.storage import atomic
+from simlens.storage import atomic, file_stem
 from simlens.tables import Row, column_key, read_table, write_table
 
 REQUIRED_COLUMNS = ("name", "file", "z_lens", "z_source")
 OPTIONAL_COLUMNS = (
     *("band", "noise", "noise_kind", "psf", "mask", "pixel_scale", "lens_light"),
     *("r_eff_kpc", "log_stellar_mass", "satellite_x_pixel", "satellite_y_pixel"),
+    *("einstein_radius", "lens_x_pixel", "lens_y_pixel"),
 )
 _NOISE_NAMES = {
     "sigma": ("ERR", "ERROR", "SIGMA", "SIG", "RMS", "STD"),
@@ -34,6 +36,7 @@ _RANGES = {
     "z_lens": (0, 20),
     "z_source": (0, 20),
     "pixel_scale": (1e-4, 10),
+    "einstein_radius": (0.1, 10),
     "r_eff_kpc": (0, 1000),
     "log_stellar_mass": (5, 15),
 }
@@ -90,7 +93,29 @@ class LensRow:
     @property
     def satellite_pixel(self) -> tuple[float, float] | None:
         """The 0-based (x, y) of a luminous satellite."""
-        columns = "satellite_x_pixel", "satellite_y_pixel"
+        return self._position("satellite")
+
+    @property
+    def lens_pixel(self) -> tuple[float, float] | None:
+        """A starting value for the lens's centre."""
+        return self._position("lens")
+
+    @property
+    def einstein_radius(self) -> float | None:
+        """A starting value, in arcsec."""
+        return self._optional("einstein_radius")
+
+    @property
+    def sky_axes(self) -> np.ndarray | None:
+        """The rotation from the image's x and y to east and north, if it has a usable WCS."""
+        location = self._location("file")
+        with suppress(InputError):
+            if location and (matrix := wcs_matrix(read_image(*location)[1], "")) is not None:
+                return matrix / math.sqrt(abs(np.linalg.det(matrix)) or 1)
+        return None
+
+    def _position(self, of: str) -> tuple[float, float] | None:
+        columns = f"{of}_x_pixel", f"{of}_y_pixel"
         if all(self._optional(column) is None for column in columns):
             return None
         return self._row.number(columns[0]), self._row.number(columns[1])
@@ -99,7 +124,7 @@ class LensRow:
         """A float32 batch of one on the CPU. Once this has passed, no property raises."""
         for column in REQUIRED_COLUMNS:
             self._row.text(column)
-        _ = self.r_eff_kpc, self.log_stellar_mass, self.satellite_pixel
+        _ = self.r_eff_kpc, self.log_stellar_mass, self.satellite_pixel, self.lens_pixel, self.einstein_radius
         if self._repeats is not None:
             raise InputError(f"{self.where}: it has the same name and band as row {self._repeats}.")
         z_lens, z_source = self._number("z_lens"), self._number("z_source")
@@ -205,7 +230,7 @@ def write_lens_table(folder: str | Path, observation: Observation, names: Sequen
     observation = observation.map(lambda tensor: tensor.detach().cpu())
     rows = []
     for index, name in enumerate(names):
-        file = f"{index:06d}_{re.sub(r'[^A-Za-z0-9+-]+', '_', name)[:60]}.fits"
+        file = f"{file_stem(index, name)}.fits"
         _write_cutout(Path(folder) / file, observation[index], name)
         rows.append(
             {

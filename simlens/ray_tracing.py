@@ -147,9 +147,13 @@ def galaxy_light(light: LensLight, lens: Lens, grid: Grid) -> Tensor:
     cos, sin, root = each.position_angle.cos(), each.position_angle.sin(), each.axis_ratio.sqrt()
     major, minor = root * cos * x + root * sin * y, cos / root * y - sin / root * x
     squared = (major * major).addcmul_(minor, minor).add_((grid.spacing / 4 / radius) ** 2)
-    profile = (squared.rsqrt().rsqrt().sqrt() * -_DE_VAUCOULEURS).exp_()
-    peak = light.flux[:, None, None] * _DE_VAUCOULEURS**8 / (math.pi * math.factorial(8)) * (grid.spacing / radius) ** 2
-    return grid.pixelate(profile) * peak
+    return grid.pixelate(de_vaucouleurs(squared)) * (light.flux[:, None, None] * (grid.spacing / radius) ** 2)
+
+
+def de_vaucouleurs(squared_radius: Tensor) -> Tensor:
+    """The share of a galaxy's light per unit area, with lengths in half-light radii."""
+    log_peak = math.log(_DE_VAUCOULEURS**8 / (math.pi * math.factorial(8)))
+    return (log_peak - _DE_VAUCOULEURS * squared_radius.rsqrt().rsqrt().sqrt()).exp_()
 
 
 def galaxy_structure(ripples: Tensor, lens: Lens, grid: Grid) -> Tensor:

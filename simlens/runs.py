@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -70,11 +71,22 @@ class Run:
         def stream() -> Iterator[Arrays]:
             with tqdm(total=count, desc=name, unit="", smoothing=0.1) as progress:
                 for path, items in paths.items():
-                    arrays = _stored(path) or _store(path, compute(items))
+                    arrays = self.cached(path.stem, partial(compute, items))
                     progress.update(len(items))
                     yield arrays
 
         return stream()
+
+    def cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+        """One shard: read back if it is finished, and otherwise computed and stored."""
+        path = self.path / "shards" / f"{name}.npz"
+        if path.exists():
+            with np.load(path) as stored:
+                return dict(stored)
+        arrays = compute()
+        with atomic(path) as scratch:
+            np.savez(scratch, allow_pickle=False, **arrays)
+        return arrays
 
     def _share(self, lock: BaseFileLock, paths: Mapping[Path, range], compute: Callable[[range], Arrays]) -> None:
         """Take every shard that no other worker has, then wait for theirs, and take over any whose worker died."""
@@ -85,7 +97,7 @@ class Run:
                 if not path.exists():
                     with suppress(Timeout), FileLock(self.path / ".claims" / f"{number}", blocking=wait):
                         if not (path.exists() or summary.exists()):
-                            _store(path, compute(items))
+                            self.cached(path.stem, partial(compute, items))
         lock.acquire()
         if summary.exists():
             raise _MergedElsewhere
@@ -147,19 +159,6 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
             with atomic(record) as scratch:
                 scratch.write_text(yaml.safe_dump(identity, sort_keys=False), encoding="utf-8")
         yield Run(path, name, lock if shared else None)
-
-
-def _stored(path: Path) -> Arrays | None:
-    if not path.exists():
-        return None
-    with np.load(path) as stored:
-        return dict(stored)
-
-
-def _store(path: Path, arrays: Arrays) -> Arrays:
-    with atomic(path) as scratch:
-        np.savez(scratch, allow_pickle=False, **arrays)
-    return arrays
 
 
 def recorded_config(config: Any) -> dict[str, Any]:

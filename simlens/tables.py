@@ -149,6 +149,13 @@ def write_table(path: str | Path, columns: Sequence[str], rows: Iterable[Mapping
         file.writelines(",".join(_formatted(row.get(column)) for column in columns) + "\n" for row in rows)
 
 
+def write_columns(path: str | Path, columns: Mapping[str, Any], version: int) -> None:
+    """`write_table` for arrays of one size, with a `format_version` column."""
+    rows = zip(*(np.ravel(values).tolist() for values in columns.values()), strict=True)
+    names = [*columns, "format_version"]
+    write_table(path, names, (dict(zip(names, (*row, version), strict=True)) for row in rows))
+
+
 def _records(path: Path, required: Sequence[str]) -> tuple[Iterator[_Record], str]:
     """Numbered lists of cells from the header on, and their separator (a comma for typed formats)."""
     if path.stat().st_size > MAX_TABLE_BYTES:

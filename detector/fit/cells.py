@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from detector.fit.lens_light import corrections
 from detector.fit.pixels import SIDES, Pixels
+from simlens.batch import Batch
 
 _FARTHEST = 2.4
 """Einstein radii. Light beyond this belongs to a neighbour."""
@@ -78,7 +79,7 @@ def _denoised(sums: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Cells:
+class Cells(Batch):
     """P cells per image. Fields are [B, P] unless stated."""
 
     x: Tensor
@@ -130,11 +131,11 @@ class Cells:
             galaxy_errors=galaxy_errors,
         )
 
-    def rays(self) -> tuple[Tensor, Tensor]:
-        """x and y of four rays in each cell, [B, 4, P]."""
-        quarter = self.side[:, None] / 4
-        across, up = self.x.new_tensor([[-1, 1, -1, 1], [-1, -1, 1, 1]])[..., None]
-        return self.x[:, None] + quarter * across, self.y[:, None] + quarter * up
+    def rays(self, supersampling: int = 2) -> tuple[Tensor, Tensor]:
+        """x and y of the rays in each cell, [B, supersampling², P]."""
+        steps = (torch.arange(supersampling, device=self.x.device, dtype=self.x.dtype) + 0.5) / supersampling - 0.5
+        up, across = torch.cartesian_prod(steps, steps).mT[..., None]
+        return self.x[:, None] + self.side[:, None] * across, self.y[:, None] + self.side[:, None] * up
 
 
 def _blur(pixels: Pixels, level: Tensor, row: Tensor, column: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
@@ -26,6 +27,12 @@ def node_images(lensing: Tensor, blur: Tensor) -> Tensor:
     weights = lensing.flatten()[entry]
     summed = functional.embedding_bag(rows, blur.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
     return summed.view(batch, nodes, -1)
+
+
+def sparse_product(matrix: sparse.csr_array, dense: Tensor) -> Tensor:
+    """`matrix` @ `dense`, on the device of the latter."""
+    rows, starts = (torch.from_numpy(part).to(dense.device) for part in (matrix.indices, matrix.indptr[:-1]))
+    return functional.embedding_bag(rows, dense, starts, mode="sum", per_sample_weights=dense.new_tensor(matrix.data))
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,22 @@ def multipole_moves(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if parameters.shape[1] == 8:
         return x.new_zeros(len(x), 0, 2, x.shape[1])
     lens = as_lens(parameters)[:, None, None]
-    unit = torch.eye(max(multipoles.ORDERS) + 1, device=x.device)[list(multipoles.ORDERS), None]
+    unit = torch.eye(max(multipoles.ORDERS) + 1, dtype=x.dtype, device=x.device)[list(multipoles.ORDERS), None]
     series = torch.cat([unit, -1j * unit]) * (3 - lens.slope[..., None]) / 2
     offsets = x[:, None] - lens.x, y[:, None] - lens.y
     return -torch.stack(multipoles.deflection(*offsets, lens.einstein_radius, lens.slope, 0 * lens.slope, series), 2)
+
+
+def relative(moves: Tensor, landing: Tensor, share: Tensor) -> Tensor:
+    """Moves [B, K, 2, P] of rays at `landing` [B, 2, P], as seen by a source that follows any shift, stretch or shear.
+
+    `share` [B, P] is the part of the source's light that each ray carries.
+    """
+    affine = functional.pad(landing, [0, 0, 0, 1], value=1)
+    weighted = affine * share[:, None]
+    moments = weighted @ affine.mT + 1e-3 * torch.eye(3, device=moves.device)
+    followed = torch.linalg.solve_ex(moments, weighted @ moves.flatten(1, 2).mT).result
+    return moves - (followed.mT @ affine).view_as(moves)
 
 
 def as_parameters(lens: Lens, pixel_scale: float) -> Tensor:

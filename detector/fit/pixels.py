@@ -35,6 +35,10 @@ class Pixels(Batch):
     """[B] measured between adjacent pixels' noise."""
     centre: Tensor
     """[B, 2] where the lens is expected."""
+    unit: Tensor
+    """[B] the observation's flux per unit of `image`."""
+    scatter: Tensor
+    """[B] the measured rms of single pixels, in units of the σ that `weight` states."""
     galaxy: Tensor | None = None
     """The lens galaxy's light, if it has been fitted and taken out of `image`."""
 
@@ -69,7 +73,10 @@ class Pixels(Batch):
             weight = weight / (1 + weight * (galaxy.error / excess) ** 2)
             light = functional.pad(galaxy.light / excess, padding)
         image, weight = (functional.pad(values, padding) for values in (image / excess, weight))
-        return cls(image, weight, (height, width), observation.psf.float(), pixel_scale, correlation, centre, light)
+        scales = (unit * excess).flatten().float(), scatter / excess.flatten()
+        return cls(
+            image, weight, (height, width), observation.psf.float(), pixel_scale, correlation, centre, *scales, light
+        )
 
     @property
     def x(self) -> Tensor:

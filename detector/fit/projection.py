@@ -36,7 +36,7 @@ class Projection:
         products = wide[:, 1:] @ wide.mT
         curvature = products[..., 1:] + torch.eye(responses.shape[1], device=data.device)
         covariance, pull = torch.linalg.inv_ex(curvature).inverse, products[..., :1] - offset[..., None]
-        change = (covariance @ pull).float()
+        change = (covariance @ pull).to(data.dtype)
         residual = left[:, 0] - (change.mT @ left[:, 1:])[:, 0]
         return cls(inversion, left[:, 1:], curvature, covariance, pull[..., 0], change[..., 0], residual)
 
@@ -45,7 +45,7 @@ class Projection:
         curvature = self.curvature.clone()
         curvature.diagonal(dim1=1, dim2=2)[:, :count] += damping[:, None]
         inverse = torch.linalg.inv_ex(curvature).inverse[:, :count]
-        return lambda pull: (inverse @ pull.double()[..., None])[..., 0].float()
+        return lambda pull: (inverse @ pull.double()[..., None])[..., 0].to(self.change.dtype)
 
     def distance(self, count: int) -> Tensor:
         """[B] the squared length, in posterior σ, of the step in the first `count` directions."""

@@ -130,7 +130,7 @@ def _step(cells: Cells, stage: Stage, estimate: Estimate, waves: Tensor, mean: T
     # The grid follows the source, so shifting or stretching the source plane as a whole must cost nothing.
     gradient = grid.gradient(source)
     landing, slopes = macro.linearised(parameters, cells.x, cells.y)
-    moves = grid.relative(torch.cat([slopes, waves], 1)) * width[..., None, None]
+    moves = macro.relative(torch.cat([slopes, waves], 1), grid.offset, grid.share) * width[..., None, None]
     affine = torch.cat([grid.offset, grid.radius[:, None, None].expand(-1, 1, count)], 1)
     changes = torch.cat(
         [(moves * gradient[:, None]).sum(2), 3 * (affine[:, :, None] * gradient[:, None]).flatten(1, 2)], 1
@@ -146,7 +146,8 @@ def _step(cells: Cells, stage: Stage, estimate: Estimate, waves: Tensor, mean: T
 
     # The valley of good lenses is curved, and a compact source leaves it at once. So the step bends to follow it.
     arrival = macro.trace(parameters + step, cells.x[:, None], cells.y[:, None], macro.FEW_TERMS)[:, :, 0]
-    drift = grid.relative((arrival - landing - (step[:, :8, None, None] * slopes).sum(1))[:, None])
+    drift = arrival - landing - (step[:, :8, None, None] * slopes).sum(1)
+    drift = macro.relative(drift[:, None], grid.offset, grid.share)
     bend = change_for(((drift * gradient[:, None]).sum(2) @ cells.blur @ loose.directions[..., :count].mT)[:, 0])
     parameters = parameters + step - width * _limited(bend)
     estimate = Estimate(parameters, strength.clamp(0.2, 3000))

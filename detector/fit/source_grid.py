@@ -70,14 +70,6 @@ class SourceGrid:
         values, slope = source.unflatten(1, (self.size, self.size)), _slope(self.size, source.device)
         return self.whiten @ torch.stack([values @ slope.mT, slope @ values], 1).flatten(2) @ self.lensing
 
-    def relative(self, moves: Tensor) -> Tensor:
-        """Moves [B, K, 2, P] of the rays as the grid sees them: it follows any shift, stretch or shear."""
-        affine = functional.pad(self.offset, [0, 0, 0, 1], value=1)
-        weighted = affine * self.share[:, None]
-        moments = weighted @ affine.mT + 1e-3 * torch.eye(3, device=moves.device)
-        followed = torch.linalg.solve_ex(moments, weighted @ moves.flatten(1, 2).mT).result
-        return moves - (followed.mT @ affine).view_as(moves)
-
     def prior(self, cells: Cells, strength: Tensor) -> Prior:
         """Third differences along each axis, in proportion to the local brightness, divided by sqrt(`strength`) [B]."""
         area = cells.side**2

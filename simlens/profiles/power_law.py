@@ -53,6 +53,13 @@ def deflection(
     return (cos * along).addcmul_(-sin, across), (sin * along).addcmul_(cos, across)
 
 
+def convergence(x: Tensor, y: Tensor, einstein_radius: float, slope: float, axis_ratio: float, angle: float) -> Tensor:
+    """κ at offsets (x, y) from the centre of one lens."""
+    major, minor = math.cos(angle) * x + math.sin(angle) * y, math.cos(angle) * y - math.sin(angle) * x
+    squared = axis_ratio * major**2 + minor**2 / axis_ratio + CORE_SQUARED
+    return (3 - slope) / 2 * (einstein_radius**2 / squared) ** ((slope - 1) / 2)
+
+
 def mean_convergence(radius_ratio: float, slope: Tensor, axis_ratio: Tensor) -> Tensor:
     """Mean convergence within a circle of `radius_ratio` Einstein radii."""
     angle = (torch.arange(64, dtype=slope.dtype, device=slope.device) + 0.5) * math.pi / 128

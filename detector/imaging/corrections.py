@@ -1,0 +1,98 @@
+"""Free-form corrections to the potential (Vegetti et al., §4.2), as a grid of Gaussian blobs of convergence."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from detector.fit.projection import Projection
+from detector.imaging.evidence import Solution
+from detector.imaging.search import Comparison
+
+LEVELS = (0.01, 0.03, 0.1)
+"""The regularisations: prior rms of each blob's central convergence."""
+_SPACING, _BEYOND, _APERTURE = 0.15, 0.2, 0.1
+"""Arcsec: between blobs, beyond the searched region, and the Gaussian radius within which a clump is weighed."""
+_WIDTH, _STEPS = 0.6, 3
+
+
+@dataclass(frozen=True)
+class Clump:
+    """What the corrections show at a candidate, for each of `LEVELS`."""
+
+    significance: np.ndarray
+    mass_ratio: np.ndarray
+    """The correction's mass there, over that which the fitted subhalo would cause."""
+    distance: np.ndarray
+    """Arcsec to the most significant clump anywhere."""
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """About one smooth model."""
+
+    smooth: Solution
+    centres: Tensor
+    """[n, 2]."""
+    width: float
+
+    @classmethod
+    def over(cls, smooth: Solution, searched: np.ndarray) -> Self:
+        scale = smooth.cutout.pixel_scale
+        step, covered = max(1, round(_SPACING / scale)), ndimage.distance_transform_edt(~searched) * scale <= _BEYOND
+        centres = np.stack(smooth.cutout.grid, -1)[::step, ::step][covered[::step, ::step]]
+        return cls(smooth, smooth.parameters.new_tensor(centres), _WIDTH * step)
+
+    def convergence(self) -> np.ndarray:
+        """[H, W] at the middle level, after Gauss–Newton steps on source, lens and corrections together."""
+        best, level, amplitudes = self.smooth, LEVELS[1], self.centres.new_zeros(len(self.centres))
+        for _ in range(_STEPS):
+            lens, blobs = self._joint(best, amplitudes, level).change[0].split([len(best.parameters), len(amplitudes)])
+            for share in (1, 0.3):
+                moved = amplitudes + share * blobs
+                trial = replace(best.moved(share * lens), shifts=torch.tensordot(level * moved, self._moves, 1))
+                if trial.log_posterior - moved.square().sum() / 2 > best.log_posterior - amplitudes.square().sum() / 2:
+                    best, amplitudes = trial, moved
+                    break
+        x, y = (self.centres.new_tensor(axis) for axis in self.smooth.cutout.grid)
+        across, up = (
+            (-((axis[:, None] - centres) ** 2) / (2 * self.width**2)).exp()
+            for axis, centres in zip((x[0], y[:, 0]), self.centres.mT, strict=True)
+        )
+        return ((up * level * amplitudes) @ across.mT).cpu().numpy()
+
+    def clump(self, candidate: Comparison) -> Clump:
+        """From the first, linear step."""
+        smooth, cells, count = self.smooth, self.smooth.cutout.cells, len(self.smooth.parameters)
+        joint = self._joint(smooth, self.centres.new_zeros(len(self.centres)), 1.0)
+        template = smooth.responses(-smooth.mass.deflection(candidate.kind, candidate.halo[None], cells.x[0], cells.y[0]))
+        pulls = torch.stack([joint.pull[0], joint.directions[0, :, : template.shape[2]] @ template[0, 0]], 1)
+        places = torch.cat([candidate.halo[None, 1:], self.centres])
+        gaps = torch.cdist(places, self.centres) * smooth.cutout.pixel_scale
+        apertures = functional.pad((-((gaps / _APERTURE) ** 2) / 2).exp(), [count, 0])
+        is_blob = functional.pad(torch.ones_like(gaps[0]), [count, 0]).diag()
+        rows = []
+        for level in LEVELS:
+            filters = torch.linalg.solve(joint.curvature[0] + (level**-2 - 1) * is_blob, apertures.mT).mT
+            noise = (filters @ (joint.curvature[0] - is_blob) * filters).sum(1).sqrt()
+            found, expected = (filters @ pulls).mT / noise
+            rows.append([found[0].item(), (found[0] / expected[0]).item(), gaps[0, found[1:].argmax()].item()])
+        return Clump(*np.array(rows).T)
+
+    @cached_property
+    def _moves(self) -> Tensor:
+        """[n, 2, P] of the rays, for a unit central convergence in each blob."""
+        cells = self.smooth.cutout.cells
+        offset = torch.cat([cells.x, cells.y]) - self.centres[..., None]
+        squared = offset.square().sum(1, keepdim=True) / (2 * self.width**2) + 1e-9
+        return offset * (-squared).expm1() / squared
+
+    def _joint(self, solution: Solution, amplitudes: Tensor, level: float) -> Projection:
+        responses = torch.cat([solution.lens_responses, solution.responses(level * self._moves)], 1)
+        offset = torch.cat([solution.offset, amplitudes])[None]
+        return Projection.of(solution.inversion, solution.cutout.cells.data, responses, offset)

@@ -1,0 +1,104 @@
+"""The mass model as a vector: the smooth lens of `detector.fit.macro`, then log mass, x and y of each halo."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detector.fit import macro
+from simlens.subhaloes import HaloSettings, Host, radii
+
+KINDS = {"pseudo_jaffe": HaloSettings(profile="pseudo_jaffe"), "nfw": HaloSettings(profile="nfw")}
+LOG_MASS_PRIORS = {"pseudo_jaffe": (math.log10(4e6), math.log10(4e10)), "nfw": (7.0, 11.5)}
+"""A subhalo's prior is uniform in log mass and over the searched area."""
+_TERMS = 10
+_FREE, _LUMINOUS = 1.0, 0.15
+"""Arcsec: the prior width of a subhalo's position while it is fitted, and of a satellite's about its light."""
+
+
+@dataclass(frozen=True)
+class MassModel:
+    """Lengths are in pixels. The prior is Gaussian."""
+
+    host: Host
+    """In arcsec. It only sets the haloes' units and sizes."""
+    pixel_scale: float
+    mean: Tensor
+    width: Tensor
+    haloes: tuple[HaloSettings, ...] = ()
+    places: Tensor | None = None
+    """[n, 2] the pixels in which the last halo may lie, if it is a dark one."""
+
+    @property
+    def smooth_count(self) -> int:
+        return len(self.mean) - 3 * len(self.haloes)
+
+    def with_halo(self, kind: HaloSettings, start: Tensor, places: Tensor | None = None) -> Self:
+        """With a satellite near `start`, or with a dark halo anywhere in `places`."""
+        spread = (_LUMINOUS if places is None else _FREE) / self.pixel_scale
+        mean, width = torch.cat([self.mean, start]), torch.cat([self.width, start.new_tensor([1, spread, spread])])
+        return replace(self, mean=mean, width=width, haloes=(*self.haloes, kind), places=places)
+
+    def confined(self, parameters: Tensor) -> Tensor:
+        """With the slope in the range that can be traced, and the dark halo within its prior."""
+        parameters = torch.cat([parameters[:1], parameters[1:2].clamp(1.32, 2.68), parameters[2:]])
+        if self.places is None:
+            return parameters
+        nearest = self.places[(self.places - parameters[-2:]).norm(dim=1).argmin()]
+        log_mass = parameters[-3:-2].clamp(*LOG_MASS_PRIORS[self.haloes[-1].profile])
+        return torch.cat([parameters[:-3], log_mass, parameters[-2:].clamp(nearest - 0.5, nearest + 0.5)])
+
+    def with_multipoles(self, largest: float, parameters: Tensor) -> tuple[Self, Tensor]:
+        """The model that allows multipoles up to `largest`, and `parameters` in its terms."""
+        count, pixel_scale = self.smooth_count, parameters.new_tensor([self.pixel_scale])
+        zeros, widths = (values[0, 8:] for values in macro.prior(pixel_scale, largest))
+        mean, width, parameters = (
+            torch.cat([values[:8], extra, values[count:]])
+            for values, extra in ((self.mean, zeros), (self.width, widths), (parameters, zeros))
+        )
+        return replace(self, mean=mean, width=width), parameters
+
+    def landing(self, parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """[B, 2, n] source-plane positions of rays [n], for `parameters` [B, K]."""
+        count = self.smooth_count
+        landing = macro.trace(parameters, x[None, None], y[None, None], _TERMS)[:, :, 0]
+        if count > 8:
+            waves = macro.multipole_moves(parameters[:, :count], x[None], y[None])
+            landing = landing + (parameters[:, 8:count, None, None] * waves).sum(1)
+        for kind, halo in zip(self.haloes, parameters[:, count:].unflatten(1, (-1, 3)).unbind(1), strict=True):
+            landing = landing - self.deflection(kind, halo, x, y)
+        return landing
+
+    def deflection(self, kind: HaloSettings, haloes: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """[B, 2, n] at rays [n], of haloes [B, 3]."""
+        offset = torch.stack([x - haloes[:, 1:2], y - haloes[:, 2:]], 1)
+        squared = offset.square().sum(1, keepdim=True) + 1e-6
+        return offset * (self.enclosed(kind, haloes[:, 0], squared.sqrt()) / (math.pi * self.critical_density * squared))
+
+    def enclosed(self, kind: HaloSettings, log_mass: Tensor, distance: Tensor) -> Tensor:
+        """M☉ in projection within `distance` [B, 1, n] of haloes [B]."""
+        mass, shape = 10 ** log_mass.clamp(5, 12.5), kind.shape
+        scale = radii(mass.cpu().numpy(), self.host, kind) / (shape.radius_per_scale * self.kpc_per_pixel)
+        return mass[:, None, None] * shape.projected_mass(distance / distance.new_tensor(scale)[:, None, None])
+
+    @cached_property
+    def critical_density(self) -> float:
+        """M☉ per pixel."""
+        return self.host.critical_density * self.pixel_scale**2
+
+    @property
+    def kpc_per_pixel(self) -> float:
+        return self.host.kpc_per_arcsec * self.pixel_scale
+
+
+def deprojected(projected_distance: float, shares: np.ndarray) -> np.ndarray:
+    """Quantiles of a pseudo-Jaffe halo's true mass over its fitted one (Vegetti et al., Eqs 12–13).
+
+    The fit puts the halo in the plane of the sky, `projected_distance` arcsec from the lens. Further out along the
+    line of sight its tidal radius, and so its mass, grows in proportion. The host ends at 100″.
+    """
+    return 1 / np.cos(shares * np.arccos(projected_distance / 100))

@@ -1,0 +1,172 @@
+"""From a raw cutout to its best smooth model (Vegetti et al., §4.1), with nothing known beforehand."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, get_args
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from detector.fit import macro
+from detector.fit.delaunay import Form
+from detector.fit.neighbours import Surroundings, peaks_in
+from detector.fit.pixels import Pixels
+from detector.fit.smooth import Estimate, Stage, fit_smooth
+from detector.imaging.cutout import Cutout
+from detector.imaging.evidence import Solution, SourcePlane
+from detector.imaging.mass import KINDS, MassModel
+from simlens.cosmology import distances
+from simlens.observation import Observation
+from simlens.settings import PathText, settings
+from simlens.subhaloes import Host
+
+_FIELD = 8.0
+"""Arcsec on a side. A larger cutout is cropped."""
+_HEATS = (
+    (24, Stage(cells=(144, 30, 16), source_size=10, steps=5, loosening=1)),
+    (6, Stage(cells=(224, 70, 60), source_size=16, steps=5, loosening=1)),
+)
+"""How many starts go into each round of the race."""
+_SATELLITE_REACH, _SATELLITE_GAIN = 1.3, 10.0
+"""A neighbour within so many Einstein radii gets a mass, if that raises the log evidence by this much."""
+_WORTH_A_FINER_MESH = 5.0
+_BLOB = 0.08
+"""Arcsec: the Gaussian width of a small galaxy."""
+
+
+@settings
+class ModelSettings:
+    """The smooth model, and the choices that the evidence makes for it."""
+
+    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
+    """The largest amplitude allowed in the smooth lens."""
+    source_pixels: Annotated[tuple[Annotated[int, Field(ge=30, le=4000)], ...], Field(min_length=1)] = (300, 550, 1000)
+    regularisation: Literal["best", Form] = "best"
+    supersampling: Annotated[int, Field(ge=1, le=4)] = 2
+    cosmology: PathText = "Planck15"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a user may say of a lens. Positions are in pixels from the middle of the image."""
+
+    einstein_radius: float | None = None
+    """Arcsec."""
+    centre: tuple[float, float] | None = None
+    satellite: tuple[float, float] | None = None
+
+
+def fit_cutout(observation: Observation, hints: Hints, config: ModelSettings) -> tuple[Solution, Cutout]:
+    """The best smooth model of a batch of one, and the cutout as it was with the first, blind lens galaxy."""
+    observation = observation.cropped(min(256, round(_FIELD / float(observation.pixel_scale))))
+    first = _blind_cutout(observation, hints)
+    lens = _race(first)
+    mass = _mass_model(first, lens, config)
+    sizes, form = sorted(config.source_pixels), config.regularisation
+    plane = SourcePlane.under(first, mass, lens, sizes[0], "adaptive_gradient" if form == "best" else form, 2)
+    best = Solution(plane, mass, lens, 0.0).regularised(14).optimised()
+
+    if blobs := _unlensed_peaks(best):
+        surroundings = first.surroundings
+        for place in blobs:
+            surroundings = surroundings.with_neighbour(first.pixels, place)
+        first = _centred(Cutout.of(observation, surroundings), first.pixels.centre)
+        best = remeshed(replace(best, parameters=_race(first)), first).optimised()
+    cutout = _centred(Cutout.of(observation, first.surroundings, best.arcs * first.pixels.unit), first.pixels.centre)
+    best = remeshed(replace(best, plane=replace(best.plane, supersampling=config.supersampling)), cutout)
+    if config.multipoles:
+        mass, lens = best.mass.with_multipoles(config.multipoles, best.parameters)
+        best = replace(best, mass=mass, parameters=lens)
+    best = _with_satellites(best.optimised(), hints)
+    return _best_source(best, sizes, get_args(Form) if form == "best" else (form,)).optimised(), first
+
+
+def remeshed(solution: Solution, cutout: Cutout | None = None, nodes: int | None = None) -> Solution:
+    """On a new mesh under its own lens."""
+    old = solution.plane
+    keys = nodes or old.mesh.nodes, old.form, old.supersampling
+    plane = SourcePlane.under(cutout or old.cutout, solution.mass, solution.parameters, *keys)
+    return replace(solution, plane=plane).regularised()
+
+
+def _unlensed_peaks(solution: Solution) -> list[tuple[float, float]]:
+    """The peaks that a blob of foreign light explains better than any source can, even on the ring itself."""
+    cutout, cells = solution.cutout, solution.cutout.cells
+    if not len(peaks := cells.x.new_tensor(peaks_in(cutout.pixels))):
+        return []
+    squared = (cells.x - peaks[:, :1]) ** 2 + (cells.y - peaks[:, 1:]) ** 2
+    blobs = (-squared / (2 * max(_BLOB / cutout.pixel_scale, 0.8) ** 2)).exp() @ cells.blur
+    found, expected = (values[0] for values in solution.projection.test(blobs))
+    share = found / expected * blobs[0].square().sum(1) / (blobs[0] @ cells.data[0])
+    return [(x, y) for x, y in peaks[(found > 10) & (share > 0.6)].tolist()]
+
+
+def _centred(cutout: Cutout, centre: Tensor) -> Cutout:
+    """A lens galaxy gives the centre. Without one, it is `centre`."""
+    return replace(cutout, pixels=replace(cutout.pixels, centre=centre)) if cutout.pixels.galaxy is None else cutout
+
+
+def _blind_cutout(observation: Observation, hints: Hints) -> Cutout:
+    pixels, scale = Pixels.of(observation), float(observation.pixel_scale)
+    if hints.centre is not None:
+        pixels = replace(pixels, centre=pixels.centre.new_tensor([hints.centre]))
+    surroundings = Surroundings.of(pixels, hints.einstein_radius and hints.einstein_radius / scale)
+    if hints.satellite is not None:
+        surroundings = surroundings.with_neighbour(pixels, hints.satellite)
+    return _centred(Cutout.of(observation, surroundings), pixels.centre)
+
+
+def _race(cutout: Cutout) -> Tensor:
+    """The lens with the best evidence among many quick fits, from starts of every shape."""
+    pixels = cutout.pixels
+    ring = macro.prior(pixels.pixel_scale, 0, pixels.centre)[0]
+    ring[:, 0] = math.log(cutout.surroundings.einstein_radius)
+    starts = ring.repeat(_HEATS[0][0], 1)
+    for start, (size, turn) in zip(starts, itertools.product((-0.1, 0, 0.1), range(8)), strict=True):
+        shape = (0.06, 0.17)[turn % 2] * np.exp(0.25j * np.pi * turn + 4j * size)
+        start[:4] += start.new_tensor([size, 0, shape.real, shape.imag])
+    estimate = Estimate.starting(starts, 0)
+    for count, stage in _HEATS:
+        fit = fit_smooth(pixels[[0] * count], estimate[:count], [stage], 0, ring.expand(count, -1))
+        evidence = fit.log_evidence()
+        estimate = fit.estimate[evidence.where(evidence.isfinite(), -torch.inf).argsort(descending=True)]
+    return estimate.parameters[0].where(estimate.parameters[0].isfinite().all(), ring[0]).double()
+
+
+def _mass_model(cutout: Cutout, lens: Tensor, config: ModelSettings) -> MassModel:
+    observation, scale, cosmos = cutout.observation, cutout.pixel_scale, distances(config.cosmology)
+    geometry = cosmos.geometry(float(observation.z_lens), float(observation.z_source))
+    units = float(geometry.kpc_per_arcsec), float(geometry.critical_density), cosmos.hubble_constant
+    mean, width = (row[0].double() for row in macro.prior(cutout.pixels.pixel_scale, 0, cutout.pixels.centre))
+    return MassModel(Host(0, 0, float(lens[0].exp()) * scale, 0, *units), scale, mean, width)
+
+
+def _with_satellites(best: Solution, hints: Hints) -> Solution:
+    """The user's satellite always gets a mass. Of the other neighbours, the two nearest may."""
+    neighbours = best.parameters.new_tensor(best.cutout.surroundings.neighbours)
+    distance = (neighbours - best.parameters[4:6]).norm(dim=1) / best.parameters[0].exp()
+    given = [] if hints.satellite is None else [int((neighbours - distance.new_tensor(hints.satellite)).norm(dim=1).argmin())]
+    for index in dict.fromkeys(given + distance.argsort()[:2].tolist()):
+        if (stated := index in given) or distance[index] < _SATELLITE_REACH:
+            start = torch.cat([neighbours.new_tensor([9.5]), neighbours[index]])
+            mass = best.mass.with_halo(KINDS["pseudo_jaffe"], start)
+            trial = replace(best, mass=mass, parameters=torch.cat([best.parameters, start])).optimised()
+            if stated or trial.log_posterior > best.log_posterior + _SATELLITE_GAIN:
+                best = remeshed(trial).optimised()
+    return best
+
+
+def _best_source(solution: Solution, sizes: list[int], forms: tuple[Form, ...]) -> Solution:
+    best = None
+    for size in sizes:
+        plane = remeshed(solution, nodes=size).plane
+        rivals = (replace(solution, plane=replace(plane, form=form)).regularised(14) for form in forms)
+        rival = max(rivals, key=lambda one: one.log_evidence)
+        if best is not None and rival.log_evidence < best.log_evidence + _WORTH_A_FINER_MESH:
+            break
+        best = rival
+    assert best is not None
+    return best
