@@ -13,6 +13,7 @@ import numpy as np
 
 from detector.detection_table import write_detections
 from detector.detections import Detections, Detector
+from detector.fit.neighbours import without_neighbours
 from detector.neural.candidates import plot_candidates
 from detector.neural.detector import REAL_MULTIPOLES, NeuralDetector, ThresholdSettings, suited_model
 from detector.tally import Tally
@@ -20,7 +21,7 @@ from simlens.catalogue import Catalogue, is_catalogue
 from simlens.errors import InputError
 from simlens.generator import Seed
 from simlens.grid import PIXELS_PER_SHARD
-from simlens.lens_table import LensRow, read_lens_table
+from simlens.lens_table import LensRow, files_of, read_lens_table
 from simlens.observation import Observation
 from simlens.runs import Arrays, SharedRunSettings, open_run
 from simlens.settings import PathText, parse, settings
@@ -82,11 +83,11 @@ class _Cutouts:
 
     def __init__(self, path: str) -> None:
         self.rows = read_lens_table(path)
-        self.count, self.files = len(self.rows), sorted({file for row in self.rows for file in row.files})
+        self.count, self.files = len(self.rows), files_of(self.rows)
         self.suited = suited_to_table(self.rows)
 
     def one(self, row: int) -> tuple[str, Observation]:
-        return f"{self.rows[row].name} {self.rows[row].band}", self.rows[row].load()
+        return self.rows[row].title, without_neighbours(self.rows[row].load())
 
     def score(self, detector: Detector, rows: range) -> Arrays:
         return _score_rows(self.rows[rows.start : rows.stop], detector)
@@ -101,14 +102,14 @@ def suited_to_table(rows: Sequence[LensRow]) -> str:
 
 
 def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:
-    """Neighbours of one shape are scored together."""
+    """Adjacent rows of one shape are scored together."""
     score, x, y = np.full((3, len(rows)), np.nan)
     result = asdict(Detections(score, np.zeros(len(rows), bool), np.empty(len(rows), object), x, y))
 
     def loaded() -> Iterator[tuple[int, Observation]]:
         for i, row in enumerate(rows):
             try:
-                yield i, row.load()
+                yield i, without_neighbours(row.load())
             except InputError as error:
                 result["status"][i] = f"bad_input: {error}"
 

@@ -63,6 +63,8 @@ def read_verdicts(path: str | Path) -> list[Verdict]:
     for name, row in first.items():
         status = row.text("status", OK)
         status = OK if status.casefold() == OK else status
-        detected, score = (row.boolean("detected"), row.number("score", math.nan)) if status == OK else (False, math.nan)
+        detected, score = (
+            (row.boolean("detected"), row.number("score", math.nan)) if status == OK else (False, math.nan)
+        )
         verdicts.append(Verdict(name, status, detected, row.text("fingerprint", None), score, row))
     return verdicts

@@ -1,7 +1,7 @@
 """What every detector returns, and all that later stages may know about one."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -20,6 +20,12 @@ class Detections:
     x_pixel: np.ndarray
     """Of the likeliest subhalo: 0-based, along the last array axis."""
     y_pixel: np.ndarray
+
+    @classmethod
+    def refused(cls, status: str) -> Self:
+        """For one image that gets no verdict."""
+        score, x, y = np.full((3, 1), np.nan)
+        return cls(score, np.zeros(1, bool), np.array([status]), x, y)
 
 
 class Detector(Protocol):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,7 @@ from inference.inputs import check_detector, join, read_rate_factor
 from inference.likelihood import Survey, Term
 from inference.models import F_SUB_PRIOR, LOG_M_HM
 from inference.posterior import FORMAT_VERSION, Posterior, plot_posteriors
+from inference.power_law import PowerLawPosterior
 from inference.rate_factor import RateFactor
 from sensitivity.maps import Exposure, read_maps
 from sensitivity.pseudo_mass import PseudoMassFunction
@@ -42,6 +43,10 @@ class PosteriorSettings(RunSettings):
     """A `pseudo_mass_function.json`, for the paper's population term instead."""
     score_model: PathText | None = None
     """A `score_model.json`, to use each lens's score and not only its verdict."""
+    mass_function: Literal["half_mode", "power_law"] = "half_mode"
+    """`power_law` gives Vegetti et al.'s f and α, from the results of `simlens imaging`."""
+    heaviest: Annotated[float, Field(ge=4e9, le=1e11)] = 4e10
+    """M☉, where the power law ends. The paper's ends at 4e9."""
     f_sub: Annotated[float, Field(gt=0, le=1)] | None = None
     """A number fixes it; None marginalises it."""
     seed: Seed = 0
@@ -50,6 +55,8 @@ class PosteriorSettings(RunSettings):
     def __post_init__(self) -> None:
         if len(self.input_files()) > 3:
             raise ValueError(f"{', '.join(_TERMS.values())} are forms of the population term: give one")
+        if self.mass_function == "power_law" and (self.f_sub or len(self.input_files()) > 2):
+            raise ValueError("mass_function=power_law takes no f_sub and no population term")
 
     def input_files(self) -> list[Path]:
         names = self.sensitivity, self.detections, self.excess, self.pseudo_mass_function, self.score_model
@@ -72,17 +79,26 @@ class PosteriorSettings(RunSettings):
 
 
 def posterior(**keys: Any) -> Path:
-    """Infer the half-mode mass and give the path of `posterior.csv`. Keywords: `PosteriorSettings`."""
+    """Infer the mass function and give the path of `posterior.csv`. Keywords: `PosteriorSettings`."""
     config = parse(PosteriorSettings, keys)
-    survey, left_out = join(Exposure.of(read_maps(config.sensitivity)), read_verdicts(config.detections))
-    term = config.term(survey)
+    maps, verdicts = read_maps(config.sensitivity), read_verdicts(config.detections)
+    if config.mass_function == "power_law":
+        result, left_out = PowerLawPosterior.of(list(maps), verdicts, config.heaviest)
+    else:
+        survey, left_out = join(Exposure.of(maps), verdicts)
+        term = config.term(survey)
     with open_run("posterior", config, config.input_files()) as run:
-        summary = infer(run, survey, left_out, config.f_sub, term)[1]
+        if config.mass_function == "power_law":
+            result.save(run.path / "posterior.csv")
+            run.save_figure("posterior", result.plot())
+            summary = result.summary() | {"left_out": left_out}
+        else:
+            summary = infer(run, survey, left_out, config.f_sub, term)[1]
         run.save_summary(summary)
-        if left_out:
-            log.warning(f"{len(left_out):,} lenses are left out: summary.json says why.")
-        log.warning(summary["message"])
-        return run.path / "posterior.csv"
+    if left_out:
+        log.warning(f"{len(left_out):,} lenses are left out: summary.json says why.")
+    log.warning(summary["message"])
+    return run.path / "posterior.csv"
 
 
 def infer(
@@ -117,7 +133,9 @@ def infer(
         )
     }
     return best, best.summary() | {
-        "log_odds_vs_cdm": {f"1e{mass}": best.log_odds_vs_cdm[i - 1] for mass, i in zip(_COMPARED, models, strict=True)},
+        "log_odds_vs_cdm": {
+            f"1e{mass}": best.log_odds_vs_cdm[i - 1] for mass, i in zip(_COMPARED, models, strict=True)
+        },
         "lenses": len(survey.detected),
         "detections": int(survey.detected.sum()),
         "f_sub": f_sub or f"log-uniform on {F_SUB_PRIOR[0]:g}-{F_SUB_PRIOR[1]:g}",

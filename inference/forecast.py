@@ -35,7 +35,9 @@ class Results:
     def shipped(cls, model: str) -> "Results":
         """Of a shipped model on the benchmark sample."""
         if not (_REFERENCE / model).is_dir():
-            raise InputError(f"No results are shipped for {model}: run `simlens excess`, and give its folder as results=.")
+            raise InputError(
+                f"No results are shipped for {model}: run `simlens excess`, and give its folder as results=."
+            )
         return cls(_REFERENCE / model)
 
     @property

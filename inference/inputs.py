@@ -49,7 +49,8 @@ def join(exposure: Exposure, verdicts: Sequence[Verdict]) -> tuple[Survey, dict[
     definitions = {header["MASSDEF"] for header in survey.exposure.headers if "MASSDEF" in header}
     if len(definitions) > 1 or PseudoJaffe.mass_definition in definitions:
         raise InputError(
-            f"The mass function counts NFW haloes by M_max, but the maps give: {'; '.join(sorted(definitions))}."
+            f"The mass function counts NFW haloes by M_max, but the maps give: {'; '.join(sorted(definitions))}. "
+            "Pseudo-Jaffe maps are for mass_function=power_law."
         )
     blind = survey.exposure.expected(MODELS[:1])[0] + survey.exposure.column("FPRATE") == 0
     if (impossible := np.flatnonzero(blind & survey.detected)).size:
@@ -80,9 +81,15 @@ def read_rate_factor(path: str | Path, exposure: Exposure) -> RateFactor:
         raw = row.number("excess", math.nan)
         if row.text("experiment") == "mass_function" and math.isfinite(raw):
             point = Measured(
- row.number("log_m_hm", None), row.number("f_sub", 0.01), row.number("rate_factor", raw), row.number("excess_error"))
+                row.number("log_m_hm", None),
+                row.number("f_sub", 0.01),
+                row.number("rate_factor", raw),
+                row.number("excess_error"),
+            )
             if not (0 <= point.value < math.inf and 0 <= point.error < math.inf and 0 < point.f_sub <= 1):
-                raise InputError(f"{row.where}: an excess and its error must be finite and not negative, and f_sub above 0.")
+                raise InputError(
+                    f"{row.where}: an excess and its error must be finite and not negative, and f_sub above 0."
+                )
             points.append(point)
     if not points:
         raise InputError(f"{path} has no mass_function row with an excess.")

@@ -69,6 +69,8 @@ class Outlook:
             low, high = np.percentile([posterior.density for posterior in group], [16, 84], 0)
             axes.fill_between(LOG_M_HM, low, high, color=colour, alpha=0.2, lw=0)
         axes.set_prop_cycle(None)
-        typical = {label: Posterior(np.mean([p.log_likelihood for p in group], 0)[:, None]) for label, group in groups.items()}
+        typical = {
+            label: Posterior(np.mean([p.log_likelihood for p in group], 0)[:, None]) for label, group in groups.items()
+        }
         draw_posteriors(axes, typical, truth)
         axes.set_title(f"{self.lenses:,} such lenses")

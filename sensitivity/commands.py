@@ -79,7 +79,7 @@ def sensitivity(**keys: Any) -> Path:
     """Map each lens and give the path of `sensitivity.fits`. Keywords: `SensitivitySettings`."""
     config = parse(SensitivitySettings, keys)
     lenses = config.select()
-    with open_run("sensitivity", config, lenses.files + ([] if config.model == IMAGING else [lenses.detector.path])) as run:
+    with open_run("sensitivity", config, lenses.inputs) as run:
         if not run.finished("sensitivity.fits"):
             if config.model == IMAGING:
                 maps = _imaging_maps(run, lenses, "nfw" if config.mass_function == "half_mode" else "pseudo_jaffe")
@@ -96,7 +96,7 @@ def excess(**keys: Any) -> Path:
     if config.model == IMAGING:
         raise InputError("Population trials need thousands of verdicts, which model=imaging is too slow to give.")
     lenses = config.select()
-    with open_run("excess", config, [*lenses.files, lenses.detector.path]) as run:
+    with open_run("excess", config, lenses.inputs) as run:
         if not run.finished("excess.csv"):
             sample = lenses.sample(run)
             maps = make_maps(run, sample, lenses.detector, config)

@@ -29,6 +29,15 @@ def fitted_scene(fit: Arrays, cosmos: Distances, index: int = 0) -> Scene:
     return Scene(lens, source, cosmos.geometry(fit["z_lens"], fit["z_source"]))
 
 
+def fitted_observation(fit: Arrays) -> Observation:
+    """The image of an imaging analysis, with the mask and the noise level that it found."""
+    names = "image", "noise", "psf", "pixel_scale", "z_lens", "z_source"
+    values = {name: torch.tensor(fit[name], dtype=torch.float32)[None] for name in names}
+    return Observation(
+        **values, mask=torch.tensor(fit["mask"])[None], has_lens_light=torch.tensor([fit["galaxy"].any()])
+    )
+
+
 @dataclass(frozen=True)
 class FittedSample(LensSample):
     """Lenses that gravitational imaging has modelled."""
@@ -57,10 +66,8 @@ class FittedSample(LensSample):
         shape = np.add(image.shape[1:], 2)
         white = image.new_tensor(np.stack([np.random.default_rng(key).standard_normal(shape) for key in seeds]))
         noise = correlated(white, correlation) if correlation > 0.01 else white[:, 1:-1, 1:-1]
-        sigma, galaxy, mask = (image.new_tensor(fit[name])[None] for name in ("noise", "galaxy", "mask"))
-        numbers = image.new_tensor([[fit[name].item()] for name in ("pixel_scale", "z_lens", "z_source")])
-        one = Observation(galaxy, sigma, renderer.psf[None], mask > 0, *numbers, galaxy.flatten(1).any(1))  # type: ignore[call-arg]
-        return replace(one[[0] * len(scene)], image=image + galaxy + sigma * noise)
+        one = fitted_observation(fit).to(image.device)
+        return replace(one[[0] * len(scene)], image=image + image.new_tensor(fit["galaxy"]) + one.noise * noise)
 
 
 def _optics(fit: Arrays) -> Instrument:

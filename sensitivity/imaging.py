@@ -14,7 +14,7 @@ from sensitivity.imaging_figure import plot_analysis
 from sensitivity.imaging_maps import imaging_map
 from sensitivity.maps import SensitivityMap, save_maps
 from simlens.generator import Seed, fields_of
-from simlens.lens_table import LensRow, read_lens_table
+from simlens.lens_table import LensRow, files_of, read_lens_table
 from simlens.runs import Arrays, Run, SharedRunSettings, open_run
 from simlens.settings import PathText, parse, settings
 from simlens.storage import file_stem
@@ -47,13 +47,13 @@ def imaging(**keys: Any) -> Path:
     config = parse(ImagingSettings, keys)
     rows = read_lens_table(config.input)
     detector = ImagingDetector(device=config.device, seed=config.seed, **fields_of(config, AnalysisSettings))
-    with open_run("imaging", config, [Path(config.input), *sorted({file for row in rows for file in row.files})]) as run:
+    with open_run("imaging", config, [Path(config.input), *files_of(rows)]) as run:
         if not run.finished("imaging.csv"):
             fits = detector.analyse_table(run, rows)
             if maps := store_imaging(run, rows, fits, detector, "pseudo_jaffe"):
                 save_maps(run.path / "sensitivity.fits", maps)
-            detections = [f"{row.name} {row.band}".strip() for row, fit in zip(rows, fits, strict=True) if is_detection(fit)]
-            failed = {f"{row.name} {row.band}".strip(): str(fit["status"]) for row, fit in zip(rows, fits, strict=True) if fit["status"] != OK}
+            detections = [row.title for row, fit in zip(rows, fits, strict=True) if is_detection(fit)]
+            failed = {row.title: str(fit["status"]) for row, fit in zip(rows, fits, strict=True) if fit["status"] != OK}
             numbers = {"images": len(rows), "threshold": detector.threshold, "region_margin": MARGIN}
             run.save_summary(numbers | {"detections": detections, "without_result": failed})
             logging.getLogger("simlens").warning(
@@ -63,7 +63,7 @@ def imaging(**keys: Any) -> Path:
 
 
 def figure_name(index: int, row: LensRow) -> str:
-    return "lenses/" + file_stem(index, f"{row.name} {row.band}".strip())
+    return "lenses/" + file_stem(index, row.title)
 
 
 def store_imaging(
@@ -75,7 +75,7 @@ def store_imaging(
         one = imaging_map(row.name, fit, profile, detector, row) if fit["status"] == OK else None
         maps.setdefault(row.name, one)
         if "image" in fit:
-            run.save_figure(figure_name(index, row), plot_analysis(f"{row.name} {row.band}".strip(), fit, one))
+            run.save_figure(figure_name(index, row), plot_analysis(row.title, fit, one))
         values = {key: fit[key].item() for key in _MODEL + _CANDIDATE if key in fit and one is not None}
         table.append(
             {key: round(value, 4) if isinstance(value, float) else value for key, value in values.items()}
@@ -83,5 +83,7 @@ def store_imaging(
             | {"fingerprint": detector.fingerprint, "format_version": FORMAT_VERSION}
         )
     first = ["name", "band", "status", *_MODEL[:3], _CANDIDATE[0], "detected"]
-    write_table(run.path / "imaging.csv", [*first, *_CANDIDATE[1:], *_MODEL[3:], "fingerprint", "format_version"], table)
+    write_table(
+        run.path / "imaging.csv", [*first, *_CANDIDATE[1:], *_MODEL[3:], "fingerprint", "format_version"], table
+    )
     return [one for one in maps.values() if one is not None]

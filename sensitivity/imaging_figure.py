@@ -9,7 +9,16 @@ from sensitivity.maps import SensitivityMap
 from simlens.figures import panels
 from simlens.runs import Arrays
 
-_TITLES = "Data", "Lens light", "Data less lens light", "Model", "Residual (σ)", "Source", "Corrections (κ)", "Sensitivity"
+_TITLES = (
+    "Data",
+    "Lens light",
+    "Data less lens light",
+    "Model",
+    "Residual (σ)",
+    "Source",
+    "Corrections (κ)",
+    "Sensitivity",
+)
 
 
 def plot_analysis(title: str, fit: Arrays, sensitivity: SensitivityMap | None) -> Figure:
@@ -18,7 +27,10 @@ def plot_analysis(title: str, fit: Arrays, sensitivity: SensitivityMap | None) -
     sigma, (x, y), half = np.median(fit["noise"]), fit["centre"], 2.1 * fit["einstein_radius"]
     up, across = np.array(fit["image"].shape) * fit["pixel_scale"] / 2
     frame, rest = {"origin": "lower", "extent": (-across, across, -up, up)}, fit["image"] - fit["galaxy"]
-    for pair, planes in ((grid[:2], (fit["image"], fit["galaxy"])), (grid[2:4], (np.ma.array(rest, mask=fit["mask"]), fit["arcs"]))):
+    for pair, planes in (
+        (grid[:2], (fit["image"], fit["galaxy"])),
+        (grid[2:4], (np.ma.array(rest, mask=fit["mask"]), fit["arcs"])),
+    ):
         for axes, plane in zip(pair, planes, strict=True):
             brightest = max(planes[1].max(), fit["arcs"].max(), 3 * sigma)
             axes.imshow(plane, "magma", AsinhNorm(3 * sigma, -sigma, brightest), **frame)

@@ -95,7 +95,9 @@ def labelled(
         "DETECTOR": detector.fingerprint,
         "FPRATE": detector.false_positive_rate,
     }
-    return SensitivityMap(name, log_mass.astype(float), pixel_scale, host.einstein_radius, host.mass, {**header, **extra})
+    return SensitivityMap(
+        name, log_mass.astype(float), pixel_scale, host.einstein_radius, host.mass, {**header, **extra}
+    )
 
 
 def map_grid(host: Host, pixel_scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

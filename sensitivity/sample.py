@@ -54,7 +54,9 @@ class LensSample:
         scene = catalogue.scene(rows).with_subhaloes(None)
         haloes = catalogue.config.haloes if sky.haloes == HaloSettings() else sky.haloes
         hosts = Host.all_of(scene, catalogue.hubble_constant)
-        return cls(catalogue.names(rows), scene, hosts, [catalogue.renderer(device)], haloes, catalogue.cosmology, sky.seed)
+        return cls(
+            catalogue.names(rows), scene, hosts, [catalogue.renderer(device)], haloes, catalogue.cosmology, sky.seed
+        )
 
     def __len__(self) -> int:
         return len(self.names)

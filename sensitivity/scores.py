@@ -52,7 +52,10 @@ class ScoreModel:
                 continue
             background, haloes, together = (term[0] for term in _terms(exposure, [function]))
             features.append(np.hstack([background, np.hstack([haloes, together]) * (kind != "no_subhaloes")]))
-            cell, weight = trials.lens * (_LEVELS + 1) + edges.searchsorted(_ranked(trials.score)), trials.weight / lenses
+            cell, weight = (
+                trials.lens * (_LEVELS + 1) + edges.searchsorted(_ranked(trials.score)),
+                trials.weight / lenses,
+            )
             resampled = weight * random.exponential(size=(_REFITS, len(weight)))
             counts.append([np.bincount(cell, row, lenses * (_LEVELS + 1)).reshape(lenses, -1) for row in resampled])
         return cls(edges, _fit(np.vstack(features), np.concatenate(counts, 1).swapaxes(1, 2)), fingerprint)

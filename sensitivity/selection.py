@@ -18,7 +18,7 @@ from simlens.catalogue import is_catalogue
 from simlens.cosmology import distances
 from simlens.errors import InputError
 from simlens.generator import SkySettings, fields_of
-from simlens.lens_table import LensRow, read_lens_table
+from simlens.lens_table import LensRow, files_of, read_lens_table
 from simlens.runs import Arrays, Run, SharedRunSettings
 from simlens.settings import PathText, settings
 
@@ -35,6 +35,9 @@ class SampleSettings(SkySettings, ThresholdSettings, SharedRunSettings):
     """The first so many; by default 8 drawn ones, or the whole of `input`."""
     input: PathText | None = None
     """A catalogue or a lens table, which then decides the lenses and how they are observed."""
+
+    def input_files(self) -> list[Path]:
+        return super().input_files() + ([] if self.input is None else [Path(self.input)])
 
     def select(self) -> "Mocks | Table":
         """Reads and checks the inputs, and does no long work."""
@@ -63,8 +66,9 @@ class Mocks:
     lenses: LensSample
 
     @property
-    def files(self) -> list[Path]:
-        return [*self.config.input_files(), *([] if self.config.input is None else [Path(self.config.input)])]
+    def inputs(self) -> list[Path]:
+        """The files that decide a run's result."""
+        return self.config.input_files() + ([] if self.config.model == IMAGING else [self.detector.path])
 
     @cached_property
     def detector(self) -> NeuralDetector:
@@ -95,9 +99,9 @@ class Table:
     rows: list[LensRow]
 
     @property
-    def files(self) -> list[Path]:
-        images = sorted({file for row in self.rows for file in row.files})
-        return [*self.config.input_files(), Path(str(self.config.input)), *images]
+    def inputs(self) -> list[Path]:
+        files = self.config.input_files() + files_of(self.rows)
+        return files + ([] if self.config.model == IMAGING else [self.detector.path])
 
     @cached_property
     def detector(self) -> NeuralDetector:
@@ -124,5 +128,5 @@ def usable_fits(fits: dict[str, Arrays]) -> dict[str, Arrays]:
     usable = {name: fit for name, fit in fits.items() if fit["status"] == OK}
     if not usable:
         name, fit = next(iter(fits.items()))
-        raise InputError(f"No lens could be modelled ({name}: {fit['status']}).")
+        raise InputError(f"No lens can be used ({name}: {fit['status']}).")
     return usable

@@ -76,6 +76,10 @@ class LensRow:
         return self._row.where
 
     @property
+    def title(self) -> str:
+        return f"{self.name} {self.band}".strip()
+
+    @property
     def files(self) -> tuple[Path, ...]:
         """The files that `load` reads, less any that do not exist."""
         named = [self._location(column) for column in ("file", "noise", "psf", "mask")]
@@ -221,6 +225,11 @@ def read_lens_table(path: str | Path) -> list[LensRow]:
         first = first_rows.setdefault((name, band), row.position)
         lenses.append(LensRow(name, band, row, folder, None if first == row.position else first))
     return lenses
+
+
+def files_of(rows: Sequence[LensRow]) -> list[Path]:
+    """Every file that `rows` read, once."""
+    return sorted({file for row in rows for file in row.files})
 
 
 def write_lens_table(folder: str | Path, observation: Observation, names: Sequence[str]) -> Path:

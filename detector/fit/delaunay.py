@@ -33,7 +33,9 @@ class Rays:
 
     def lensing(self) -> sparse.csr_array:
         """[P, nodes]: the mean brightness that each node gives each cell."""
-        first, second = (self.slopes[..., i, 0] * self.offset[..., 0] + self.slopes[..., i, 1] * self.offset[..., 1] for i in (0, 1))
+        first, second = (
+            self.slopes[..., i, 0] * self.offset[..., 0] + self.slopes[..., i, 1] * self.offset[..., 1] for i in (0, 1)
+        )
         shares = np.stack([first, second, 1 - first - second], -1) * self.weight
         starts = np.arange(len(shares) + 1) * shares[0].size
         matrix = sparse.csr_array((shares.ravel(), self.corners.ravel().copy(), starts), (len(shares), self.nodes))
@@ -79,12 +81,16 @@ class Mesh:
         triangle = self.triangles.find_simplex(rays)
         transform, corners = self.triangles.transform[triangle], self.triangles.simplices[triangle]
         free = ((corners < self.nodes) & (triangle[..., None] >= 0)) / rays.shape[1]
-        return Rays(np.minimum(corners, self.nodes - 1), free, transform[..., :2, :], rays - transform[..., 2, :], self.nodes)
+        return Rays(
+            np.minimum(corners, self.nodes - 1), free, transform[..., :2, :], rays - transform[..., 2, :], self.nodes
+        )
 
     def gradient(self, source: np.ndarray) -> np.ndarray:
         """[nodes, 2]: the mean over the triangles at each node, by area."""
         corners, values = self.triangles.simplices, np.append(source, np.zeros(_RIM))
-        slopes = np.einsum("tij,ti->tj", self.triangles.transform[:, :2], values[corners[:, :2]] - values[corners[:, 2:]])
+        slopes = np.einsum(
+            "tij,ti->tj", self.triangles.transform[:, :2], values[corners[:, :2]] - values[corners[:, 2:]]
+        )
         total, *moments = (np.bincount(corners.ravel(), (self._areas * value).repeat(3)) for value in (1, *slopes.T))
         return (np.array(moments) / total).T[: self.nodes]
 

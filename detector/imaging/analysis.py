@@ -87,7 +87,9 @@ def _misfit(solution: Solution) -> float:
 
 def _pixel(position: list[float], observation: Observation, prefix: str) -> dict[str, float]:
     sides = observation.image.shape[:0:-1]
-    return {f"{prefix}{axis}_pixel": to_pixel(at, side, 1.0) for axis, at, side in zip("xy", position, sides, strict=True)}
+    return {
+        f"{prefix}{axis}_pixel": to_pixel(at, side, 1.0) for axis, at, side in zip("xy", position, sides, strict=True)
+    }
 
 
 def _describe(smooth: Solution, observation: Observation) -> dict[str, Any]:
@@ -97,7 +99,9 @@ def _describe(smooth: Solution, observation: Observation) -> dict[str, Any]:
     image = cutout.observation.image[0].cpu().numpy()
     return {
         "einstein_radius": lens.einstein_radius.item() * scale,
-        **{name: getattr(lens, name).item() for name in ("axis_ratio", "slope", "position_angle", "shear_1", "shear_2")},
+        **{
+            name: getattr(lens, name).item() for name in ("axis_ratio", "slope", "position_angle", "shear_1", "shear_2")
+        },
         **_pixel(smooth.parameters[4:6].tolist(), observation, "lens_"),
         "log_satellite_mass": math.log10((10**satellites).sum()) if len(satellites) else math.nan,
         "source_pixels": smooth.plane.mesh.nodes,
@@ -110,6 +114,7 @@ def _describe(smooth: Solution, observation: Observation) -> dict[str, Any]:
         "z_source": float(observation.z_source),
         "psf": observation.psf[0].cpu().numpy(),
         "image": image,
+        "corner": np.subtract(observation.image.shape[1:], image.shape)[::-1] // 2,
         "noise": cutout.observation.noise[0].cpu().numpy() * _noise_factor(cutout),
         "mask": cutout.observation.mask[0].cpu().numpy(),
         "galaxy": cutout.background + unit * smooth.galaxy_change[0].cpu().numpy(),
@@ -179,7 +184,9 @@ def _judge(
             remeshed(smooth, smooth.cutout.with_turned_psf()),
             remeshed(smooth, first),
         )
-        clump, *others = (one.clump(halo) for one in (corrections, *(replace(corrections, smooth=v.optimised()) for v in variants)))
+        clump, *others = (
+            one.clump(halo) for one in (corrections, *(replace(corrections, smooth=v.optimised()) for v in variants))
+        )
         found["correction_sigma"] = min(one.significance.min() for one in (clump, *others))
         passed["corrections"] = found["correction_sigma"] > _CLEAR_CLUMP
         passed["consistency"] = clump.distance[1] < _SAME_PLACE and 1 / _SAME_MASS < clump.mass_ratio[1] < _SAME_MASS

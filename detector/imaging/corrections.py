@@ -70,7 +70,9 @@ class Corrections:
         """From the first, linear step."""
         smooth, cells, count = self.smooth, self.smooth.cutout.cells, len(self.smooth.parameters)
         joint = self._joint(smooth, self.centres.new_zeros(len(self.centres)), 1.0)
-        template = smooth.responses(-smooth.mass.deflection(candidate.kind, candidate.halo[None], cells.x[0], cells.y[0]))
+        template = smooth.responses(
+            -smooth.mass.deflection(candidate.kind, candidate.halo[None], cells.x[0], cells.y[0])
+        )
         pulls = torch.stack([joint.pull[0], joint.directions[0, :, : template.shape[2]] @ template[0, 0]], 1)
         places = torch.cat([candidate.halo[None, 1:], self.centres])
         gaps = torch.cdist(places, self.centres) * smooth.cutout.pixel_scale

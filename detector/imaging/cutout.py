@@ -53,7 +53,9 @@ class Cutout:
         pixels, observation = self.pixels, self.observation
         if pixels.galaxy is None:
             return np.zeros(pixels.shape)
-        galaxy, left = (plane[:, : pixels.shape[0], : pixels.shape[1]] * pixels.unit for plane in (pixels.galaxy, pixels.image))
+        galaxy, left = (
+            plane[:, : pixels.shape[0], : pixels.shape[1]] * pixels.unit for plane in (pixels.galaxy, pixels.image)
+        )
         return (galaxy + (observation.image - left - galaxy)[~observation.mask].median())[0].cpu().numpy()
 
     @cached_property

@@ -41,6 +41,11 @@ class ImagingDetector:
         keys = asdict(self.config) | {"evidence": None, "live_points": None, "version": __version__}
         return "gi-" + hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12]
 
+    def summary(self) -> dict[str, Any]:
+        """What a result needs to say about this detector."""
+        names = "fingerprint", "threshold", "false_positive_rate"
+        return {"model": "imaging"} | {name: getattr(self, name) for name in names}
+
     def __call__(self, observation: Observation) -> Detections:
         results = [self.analyse(one) for one in observation.split(1)]
         score, x, y = (
@@ -61,7 +66,9 @@ class ImagingDetector:
         for row, result in zip(rows, results, strict=True):
             bands.setdefault(row.name, []).append(result)
         for row, result in zip(rows, results, strict=True):
-            if is_detection(result) and any(_contradicts(other, result) for other in bands[row.name] if other is not result):
+            if is_detection(result) and any(
+                _contradicts(other, result) for other in bands[row.name] if other is not result
+            ):
                 result["failed_criteria"] = np.array("bands")
         return results
 
@@ -69,7 +76,9 @@ class ImagingDetector:
         row = rows[index.start]
         try:
             observation = row.load()
-            hints = Hints(row.einstein_radius, *(_offset(row, observation, p) for p in (row.lens_pixel, row.satellite_pixel)))
+            hints = Hints(
+                row.einstein_radius, *(_offset(row, observation, p) for p in (row.lens_pixel, row.satellite_pixel))
+            )
         except InputError as error:
             return {"status": np.array(f"bad_input: {error}")}
         result, axes = self.analyse(observation, until, hints=hints, cache=run.cached), row.sky_axes
@@ -101,5 +110,7 @@ def _contradicts(other: Arrays, candidate: Arrays) -> bool:
         offset = np.linalg.lstsq(other["sky_axes"], candidate["sky_axes"] @ offset)[0]
     size = np.array(other["region"].shape)
     row, column = ((other["centre"] + offset)[::-1] / other["pixel_scale"] + size / 2).astype(int).clip(0, size - 1)
-    found, expected = Scan("pseudo_jaffe", *other["scan_pseudo_jaffe"]).at(float(candidate["log_subhalo_mass"]), row, column)
+    found, expected = Scan("pseudo_jaffe", *other["scan_pseudo_jaffe"]).at(
+        float(candidate["log_subhalo_mass"]), row, column
+    )
     return found < _LEAST_SHARE * expected - 2

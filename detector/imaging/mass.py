@@ -77,7 +77,9 @@ class MassModel:
         """[B, 2, n] at rays [n], of haloes [B, 3]."""
         offset = torch.stack([x - haloes[:, 1:2], y - haloes[:, 2:]], 1)
         squared = offset.square().sum(1, keepdim=True) + 1e-6
-        return offset * (self.enclosed(kind, haloes[:, 0], squared.sqrt()) / (math.pi * self.critical_density * squared))
+        return offset * (
+            self.enclosed(kind, haloes[:, 0], squared.sqrt()) / (math.pi * self.critical_density * squared)
+        )
 
     def enclosed(self, kind: HaloSettings, log_mass: Tensor, distance: Tensor) -> Tensor:
         """M☉ in projection within `distance` [B, 1, n] of haloes [B]."""

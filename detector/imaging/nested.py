@@ -38,7 +38,9 @@ def confirm(candidate: Comparison, live_points: int, seed: int, cache: Cache) ->
     pair = Comparison(replace(candidate.smooth, plane=clumpy.plane).optimised(), clumpy, candidate.area)
     smooth_evidence, smooth_error, _ = _integrate(pair.smooth, None, live_points, seed, cache)
     evidence, error, moments = _integrate(clumpy, pair.log_prior_volume, live_points, seed, cache)
-    return Sampled(evidence - smooth_evidence, math.hypot(error, smooth_error), pair.delta_log_evidence, moments[:, -4:-1])
+    return Sampled(
+        evidence - smooth_evidence, math.hypot(error, smooth_error), pair.delta_log_evidence, moments[:, -4:-1]
+    )
 
 
 def _integrate(

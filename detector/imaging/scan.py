@@ -51,7 +51,11 @@ class Scan:
     @classmethod
     def of(cls, smooth: Solution, kind: HaloSettings, searched: np.ndarray) -> Self:
         """Computed every 0.1″, and interpolated to the pixels."""
-        cells, step, masses = smooth.cutout.cells, max(1, round(_STEP / smooth.cutout.pixel_scale)), LOG_MASSES[kind.profile]
+        cells, step, masses = (
+            smooth.cutout.cells,
+            max(1, round(_STEP / smooth.cutout.pixel_scale)),
+            LOG_MASSES[kind.profile],
+        )
         chosen = ndimage.maximum_filter(searched, 2 * step - 1)[::step, ::step]
         places = np.column_stack([axis[::step, ::step][chosen] for axis in smooth.cutout.grid])
         parts = [
@@ -60,7 +64,9 @@ class Scan:
         ]
         coarse = np.zeros((2 * len(masses), *chosen.shape))
         coarse[:, chosen] = torch.cat([torch.cat(pair) for pair in parts], 1).cpu().view(len(coarse), -1)
-        fine = [ndimage.map_coordinates(one, np.indices(searched.shape) / step, order=1, mode="nearest") for one in coarse]
+        fine = [
+            ndimage.map_coordinates(one, np.indices(searched.shape) / step, order=1, mode="nearest") for one in coarse
+        ]
         return cls(kind.profile, *np.split(np.where(searched, fine, np.nan), 2))
 
     def at(self, log_mass: float, row: int, column: int) -> tuple[float, float]:

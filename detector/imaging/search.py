@@ -83,7 +83,9 @@ def search(smooth: Solution, scans: Sequence[Scan]) -> dict[str, Comparison]:
         return replace(lens, mass=mass, parameters=parameters).optimised()
 
     for scan in scans:
-        rivals = (Comparison(smooth, fitted(smooth, scan.profile, start), searched.sum()) for start in _starts(smooth, scan))
+        rivals = (
+            Comparison(smooth, fitted(smooth, scan.profile, start), searched.sum()) for start in _starts(smooth, scan)
+        )
         results[scan.profile] = max(rivals, key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
     best = max(results.values(), key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
     if best.delta_log_evidence < WORTH_CHECKING:
@@ -91,7 +93,9 @@ def search(smooth: Solution, scans: Sequence[Scan]) -> dict[str, Comparison]:
     best = _fair(best)
     for profile in results:
         start = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.kind.profile], 0, 0])
-        results[profile] = best if profile == best.kind.profile else replace(best, clumpy=fitted(best.clumpy, profile, start))
+        results[profile] = (
+            best if profile == best.kind.profile else replace(best, clumpy=fitted(best.clumpy, profile, start))
+        )
     return results
 
 
@@ -114,7 +118,9 @@ def _fair(first: Comparison) -> Comparison:
     clumpy = remeshed(first.clumpy).optimised()
     lenses = first.smooth.parameters, clumpy.parameters[:-3]
     smooth = [replace(first.smooth, plane=clumpy.plane, parameters=lens).optimised() for lens in lenses]
-    best = (max(group, key=lambda one: one.log_posterior) for group in ([first.smooth, *smooth], [first.clumpy, clumpy]))
+    best = (
+        max(group, key=lambda one: one.log_posterior) for group in ([first.smooth, *smooth], [first.clumpy, clumpy])
+    )
     return replace(first, smooth=next(best), clumpy=next(best))
 
 

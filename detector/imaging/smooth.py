@@ -148,7 +148,11 @@ def _with_satellites(best: Solution, hints: Hints) -> Solution:
     """The user's satellite always gets a mass. Of the other neighbours, the two nearest may."""
     neighbours = best.parameters.new_tensor(best.cutout.surroundings.neighbours)
     distance = (neighbours - best.parameters[4:6]).norm(dim=1) / best.parameters[0].exp()
-    given = [] if hints.satellite is None else [int((neighbours - distance.new_tensor(hints.satellite)).norm(dim=1).argmin())]
+    given = (
+        []
+        if hints.satellite is None
+        else [int((neighbours - distance.new_tensor(hints.satellite)).norm(dim=1).argmin())]
+    )
     for index in dict.fromkeys(given + distance.argsort()[:2].tolist()):
         if (stated := index in given) or distance[index] < _SATELLITE_REACH:
             start = torch.cat([neighbours.new_tensor([9.5]), neighbours[index]])

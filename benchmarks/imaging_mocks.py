@@ -1,0 +1,126 @@
+"""Gravitational imaging on mocks that it has never seen.
+
+screen   200 smooth lenses, through the detector.
+command  10 smooth and 10 injected raw cutouts, through `simlens imaging`, and through the network.
+refits   A subhalo of the mapped mass at random places, then a blind refit: Δln E should come out at the threshold.
+"""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from records import FOLDER, record, scratch
+
+from detector.detect import detect
+from detector.imaging.detector import ImagingDetector, is_detection
+from detector.imaging.mass import KINDS
+from sensitivity.imaging import imaging
+from sensitivity.imaging_maps import imaging_map
+from sensitivity.sample import LensSample
+from simlens.generator import SkySettings
+from simlens.lens_table import write_lens_table
+from simlens.observation import Observation
+from simlens.populations import Population
+from simlens.render import Systematics
+from simlens.tables import read_table, write_table
+
+BRIGHT = Population(signal_to_noise=(150, 400), z_lens=(0.15, 0.4))
+"""Like the SLACS lenses that have been searched."""
+
+
+def screen(seed):
+    sample, detector = LensSample.drawn(SkySettings(seed=seed), 200), ImagingDetector()
+
+    def one(lens):
+        fit = detector.analyse(sample.observe(sample.scene[lens.start], [(seed, lens.start)]))
+        values = (
+            fit["status"],
+            fit.get("delta_log_evidence", np.nan),
+            is_detection(fit),
+            fit.get("einstein_radius", np.nan),
+        )
+        return {
+            key: np.array([value]) for key, value in zip(("status", "delta", "detected", "radius"), values, strict=True)
+        }
+
+    found = scratch(f"screen-{seed}").gather("lenses", len(sample), 1, one)
+    ok = found["status"] == "ok"
+    error = np.abs(found["radius"] / sample.scene.lens.einstein_radius.numpy() - 1)[ok]
+    print(*zip(*np.unique(found["status"], return_counts=True), strict=True))
+    values = {"lenses": len(ok), "with_verdict": ok.sum(), "detections": found["detected"].sum()}
+    values |= {
+        "median_delta": np.median(found["delta"][ok]).round(1),
+        "largest_delta": found["delta"][ok].max().round(1),
+    }
+    record("imaging_screen", {"seed": seed}, values | {"radius_within_3_percent": (error < 0.03).sum()})
+
+
+def command(seed):
+    """Subhaloes of 10^9.3–10^10 M☉ go on the brightest twentieth of the arcs' pixels."""
+    systematics = Systematics(noise_correlation=0.2, psf_variation=0.05, psf_error=0.02, galaxy_structure=0.05)
+    sky = SkySettings(
+        seed=seed, population=BRIGHT, lens_light="present", systematics=systematics, haloes=KINDS["pseudo_jaffe"]
+    )
+    sample, random, images, truth = LensSample.drawn(sky, 20), np.random.default_rng(seed), [], []
+    for lens in range(20):
+        scene, row = (
+            sample.scene[lens],
+            {"name": sample.names[lens], "true_log_mass": None, "true_x": None, "true_y": None},
+        )
+        if lens >= 10:
+            arcs = sample.renderers[0].image(replace(scene, light=None))[0].cpu().numpy()
+            y, x = random.choice(np.argwhere(arcs > np.percentile(arcs[arcs > arcs.max() / 50], 95)))
+            log_mass, place = random.uniform(9.3, 10, 1), (np.array([[x], [y]]) - 63.5) * sample.pixel_scale(lens)
+            scene = sample.one_halo_each(lens, log_mass, *place, random)
+            row |= {"true_log_mass": log_mass.round(3).item(), "true_x": x, "true_y": y}
+        images.append(sample.observe(scene, [(seed, lens)]))
+        truth.append(row)
+    table = write_lens_table(scratch(f"cutouts-{seed}").path, Observation.join(images), sample.names)
+    results = (
+        read_table(job(input=table, out=scratch(f"{job.__name__}-{seed}").path), []) for job in (imaging, detect)
+    )
+    for row, ours, network in zip(truth, *results, strict=True):
+        columns = (
+            "status",
+            "detected",
+            "delta_log_evidence",
+            "log_subhalo_mass",
+            "x_pixel",
+            "y_pixel",
+            "failed_criteria",
+        )
+        row |= {column: ours.label(column) for column in columns}
+        row |= {f"network_{column}": network.label(column) for column in ("status", "detected", "score")}
+        print(*row.values())
+    write_table(FOLDER / "imaging_injections.csv", list(truth[0]), truth)
+
+
+def refits(seed):
+    sample = LensSample.drawn(SkySettings(seed=seed, population=BRIGHT, haloes=KINDS["pseudo_jaffe"]), 4)
+    parts = scratch(f"refits-{seed}").gather("lenses", len(sample), 1, partial(_refit, sample, ImagingDetector()))
+    rows = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+    print(*rows, sep="\n")
+    write_table(FOLDER / "imaging_refits.csv", list(parts), rows)
+
+
+def _refit(sample, detector, lenses):
+    lens, random, rows = lenses.start, np.random.default_rng(lenses.start), []
+    fit = detector.analyse(sample.observe(sample.scene[lens], [(sample.seed, lens)]), "scan")
+    one = imaging_map("", fit, "pseudo_jaffe", detector, None)
+    for pixel in random.choice(np.argwhere(one.log_mass < 10), 5, replace=False):
+        y, x = (pixel - len(one.log_mass) // 2) * one.pixel_scale + [one.header["YCENTRE"], one.header["XCENTRE"]]
+        scene = sample.one_halo_each(lens, *np.array([[one.log_mass[*pixel]], [x], [y]]), random)
+        found = detector(sample.observe(scene, [(sample.seed, lens, *pixel)]))
+        rows.append((lens, x, y, one.log_mass[*pixel], found.score.item(), found.detected.item()))
+    return dict(zip(("lens", "x", "y", "log_mass", "delta_log_evidence", "detected"), np.round(rows, 2).T, strict=True))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=("screen", "command", "refits"))
+    parser.add_argument("--seed", type=int, default=31)
+    options = parser.parse_args()
+    with torch.no_grad():
+        globals()[options.part](options.seed)
