@@ -28,6 +28,8 @@ class TrialSettings:
     """Detector calls over all experiments."""
     half_mode_masses: tuple[LogMass, ...] = (8, 9, 10)
     cutoffs: tuple[Annotated[float, Field(gt=6, lt=11)], ...] = (8, 9, 10)
+    cutoff_trials: Annotated[int, Field(ge=0, le=10**8)] = 0
+    """Further calls, for the cutoff experiments alone."""
     other_f_subs: tuple[Fraction, ...] = ()
     """CDM is tried at these too."""
     sampling: Literal["stratified", "plain"] = "stratified"
@@ -52,7 +54,11 @@ class TrialSettings:
             for function in functions
         ]
         per_share = self.trials / sum(share for *_, share in shared)
-        return [Experiment(kind, one, max(4, round(share * per_share)), stratified) for kind, one, share in shared]
+        extra = {"cutoff": self.cutoff_trials / max(1, len(set(self.cutoffs)))}
+        return [
+            Experiment(kind, one, max(4, round(share * per_share + extra.get(kind, 0))), stratified)
+            for kind, one, share in shared
+        ]
 
 
 def collect(

@@ -1,6 +1,6 @@
 """The blind smooth fit: Gauss–Newton steps on the lens, with the source solved for linearly at each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -97,15 +97,27 @@ class SmoothFit:
 
 
 def fit_smooth(
-    pixels: Pixels, start: Estimate, stages: Sequence[Stage], multipoles: float, ring: Tensor | None = None
+    pixels: Pixels,
+    start: Estimate,
+    stages: Sequence[Stage],
+    multipoles: float,
+    ring: Tensor | None = None,
+    moves: Callable[[Tensor, Tensor], Tensor] | None = None,
+    freedom: Tensor | float = 1.0,
 ) -> SmoothFit:
-    """Refine `start`, allowing multipoles of up to `multipoles`. The cells follow the lenses `ring`, or `start`."""
+    """Refine `start`, allowing multipoles of up to `multipoles`. The cells follow the lenses `ring`, or `start`.
+
+    In place of multipoles, `moves` may give how rays [B, P] move per unit of K other parameters, [B, K, 2, P].
+    `freedom` is a factor on the widths of the smooth lens's prior.
+    """
     mean, width = macro.prior(pixels.pixel_scale, multipoles, pixels.centre)
+    others = [0, start.parameters.shape[1] - mean.shape[1]]
+    mean, width = functional.pad(mean, others), functional.pad(width * freedom, others, value=1)
     ring, estimate = start.parameters if ring is None else ring, start
     pyramid = Pyramid(pixels, ring[:, 4], ring[:, 5], ring[:, 0].exp())
     for stage in stages:
         cells = Cells.choose(pyramid, stage.cells)
-        waves = macro.multipole_moves(estimate.parameters, cells.x, cells.y)
+        waves = moves(cells.x, cells.y) if moves else macro.multipole_moves(estimate.parameters, cells.x, cells.y)
         for _ in range(stage.steps):
             fit = _step(cells, stage, estimate, waves, mean, width)
             estimate = fit.estimate

@@ -13,11 +13,11 @@ from detector.fit import macro
 from detector.imaging.corrections import Corrections
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import LOG_STRENGTHS, Solution
-from detector.imaging.mass import KINDS, deprojected
+from detector.imaging.mass import KINDS, SLOPES, deprojected
 from detector.imaging.nested import Cache, confirm
 from detector.imaging.scan import THRESHOLD, Scan, region
-from detector.imaging.search import WORTH_CHECKING, Comparison, search
-from detector.imaging.smooth import Hints, ModelSettings, fit_cutout, remeshed
+from detector.imaging.search import ODD_LENS, WORTH_CHECKING, Comparison, search
+from detector.imaging.smooth import Hints, ModelSettings, fit_cutout
 from simlens.grid import to_pixel
 from simlens.observation import Observation
 from simlens.runs import Arrays
@@ -50,7 +50,7 @@ def analyse(
     seed: int = 0,
     cache: Cache = lambda name, compute: compute(),
 ) -> Arrays:
-    """For a batch of one. docs/formats.md lists the numbers. With a `status` other than "ok", some or all are absent."""
+    """For a batch of one. docs/imaging.md lists the numbers. Unless `status` is "ok", some or all are absent."""
     if min(observation.image.shape[1:]) < _SMALLEST:
         return {"status": np.array("image_too_small")}
     try:
@@ -68,13 +68,13 @@ def analyse(
 
 
 def _status(solution: Solution, searched: np.ndarray) -> str:
-    plane, strain = solution.plane, solution.offset[: solution.mass.smooth_count].square().sum()
+    plane = solution.plane
     offset = plane.reference - (plane.reference @ plane.share)[:, None]
     faults = {
         "fit_failed": not math.isfinite(solution.log_evidence),
         "signal_to_noise_too_low": searched.sum() * solution.cutout.pixel_scale**2 < _LEAST_AREA,
         "regularisation_at_limit": min(abs(solution.log_strength - limit) for limit in LOG_STRENGTHS) < 0.5,
-        "not_a_lens": strain > _MOST_STRAIN
+        "not_a_lens": solution.strain > _MOST_STRAIN
         or (offset.square().sum(0) @ plane.share).sqrt() > _LARGEST_SOURCE * solution.parameters[0].exp(),
         "poor_fit": _misfit(solution) > _POOR_FIT,
     }
@@ -92,23 +92,31 @@ def _pixel(position: list[float], observation: Observation, prefix: str) -> dict
     }
 
 
+def _lens(solution: Solution, observation: Observation) -> dict[str, Any]:
+    lens, names = (
+        macro.as_lens(solution.parameters[None]),
+        ("axis_ratio", "slope", "position_angle", "shear_1", "shear_2"),
+    )
+    return {
+        "einstein_radius": lens.einstein_radius.item() * solution.cutout.pixel_scale,
+        **{name: getattr(lens, name).item() for name in names},
+        **_pixel(solution.parameters[4:6].tolist(), observation, "lens_"),
+        "centre": solution.parameters[4:6].cpu().numpy() * solution.cutout.pixel_scale,
+    }
+
+
 def _describe(smooth: Solution, observation: Observation) -> dict[str, Any]:
     """The smooth model. Pictures are in the observation's unit, and cover the fitted part of it."""
-    cutout, scale, lens = smooth.cutout, smooth.cutout.pixel_scale, macro.as_lens(smooth.parameters[None])
+    cutout, scale = smooth.cutout, smooth.cutout.pixel_scale
     unit, satellites = float(cutout.pixels.unit), smooth.parameters[smooth.mass.smooth_count :: 3]
     image = cutout.observation.image[0].cpu().numpy()
     return {
-        "einstein_radius": lens.einstein_radius.item() * scale,
-        **{
-            name: getattr(lens, name).item() for name in ("axis_ratio", "slope", "position_angle", "shear_1", "shear_2")
-        },
-        **_pixel(smooth.parameters[4:6].tolist(), observation, "lens_"),
+        **_lens(smooth, observation),
         "log_satellite_mass": math.log10((10**satellites).sum()) if len(satellites) else math.nan,
         "source_pixels": smooth.plane.mesh.nodes,
         "regularisation": smooth.plane.form,
         "chi_squared_per_cell": _misfit(smooth),
         "noise_correlation": float(cutout.pixels.correlation),
-        "centre": smooth.parameters[4:6].cpu().numpy() * scale,
         "pixel_scale": scale,
         "z_lens": float(observation.z_lens),
         "z_source": float(observation.z_source),
@@ -180,13 +188,11 @@ def _judge(
         found["delta_log_evidence_multipoles"] = best.with_multipoles(_MULTIPOLES).delta_log_evidence
     if passed["evidence"]:
         variants = (
-            remeshed(smooth, nodes=smooth.plane.mesh.nodes // 2),
-            remeshed(smooth, smooth.cutout.with_turned_psf()),
-            remeshed(smooth, first),
+            halo.host(nodes=smooth.plane.mesh.nodes // 2),
+            halo.host(smooth.cutout.with_turned_psf()),
+            halo.host(first),
         )
-        clump, *others = (
-            one.clump(halo) for one in (corrections, *(replace(corrections, smooth=v.optimised()) for v in variants))
-        )
+        clump, *others = (replace(corrections, smooth=host).clump(halo) for host in (halo.host(), *variants))
         found["correction_sigma"] = min(one.significance.min() for one in (clump, *others))
         passed["corrections"] = found["correction_sigma"] > _CLEAR_CLUMP
         passed["consistency"] = clump.distance[1] < _SAME_PLACE and 1 / _SAME_MASS < clump.mass_ratio[1] < _SAME_MASS
@@ -202,7 +208,14 @@ def _judge(
         shift = sampled.halo[0] - best.halo.cpu().numpy()
         passed["evidence"] = sampled.delta_log_evidence >= THRESHOLD
         passed["consistency"] &= abs(shift[0]) < math.log10(_SAME_MASS) and np.hypot(*shift[1:]) * scale < _SAME_PLACE
+    if passed["evidence"] and halo.is_bent:
+        found |= _lens(halo.clumpy, observation) | _source_stamp(halo.clumpy)
+    final = best.clumpy if passed["evidence"] else smooth
+    faults = {
+        "slope_at_limit": not SLOPES[0] + 0.02 < final.parameters[1] < SLOPES[1] - 0.02,
+        "poor_fit": _misfit(final) > _POOR_FIT or (passed["evidence"] and halo.is_bent and final.strain > ODD_LENS),
+    }
     return found | {
         "failed_criteria": " ".join(name for name, held in passed.items() if not held),
-        "status": "poor_fit" if min(_misfit(smooth), _misfit(best.clumpy)) > _POOR_FIT else OK,
+        "status": next((name for name, fault in faults.items() if fault), OK),
     }

@@ -29,7 +29,7 @@ class Clump:
     mass_ratio: np.ndarray
     """The correction's mass there, over that which the fitted subhalo would cause."""
     distance: np.ndarray
-    """Arcsec to the most significant clump anywhere."""
+    """Arcsec from the most significant clump anywhere to the subhalo, or to where that would put one."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,15 @@ class Corrections:
         return ((up * level * amplitudes) @ across.mT).cpu().numpy()
 
     def clump(self, candidate: Comparison) -> Clump:
-        """From the first, linear step."""
+        """From one linear step. Where the smooth model already holds the candidate as `shifts`, those count too."""
         smooth, cells, count = self.smooth, self.smooth.cutout.cells, len(self.smooth.parameters)
         joint = self._joint(smooth, self.centres.new_zeros(len(self.centres)), 1.0)
         template = smooth.responses(
             -smooth.mass.deflection(candidate.kind, candidate.halo[None], cells.x[0], cells.y[0])
         )
         pulls = torch.stack([joint.pull[0], joint.directions[0, :, : template.shape[2]] @ template[0, 0]], 1)
+        if smooth.shifts is not None:
+            pulls[:, 0] += pulls[:, 1]
         places = torch.cat([candidate.halo[None, 1:], self.centres])
         gaps = torch.cdist(places, self.centres) * smooth.cutout.pixel_scale
         apertures = functional.pad((-((gaps / _APERTURE) ** 2) / 2).exp(), [count, 0])
@@ -83,7 +85,8 @@ class Corrections:
             filters = torch.linalg.solve(joint.curvature[0] + (level**-2 - 1) * is_blob, apertures.mT).mT
             noise = (filters @ (joint.curvature[0] - is_blob) * filters).sum(1).sqrt()
             found, expected = (filters @ pulls).mT / noise
-            rows.append([found[0].item(), (found[0] / expected[0]).item(), gaps[0, found[1:].argmax()].item()])
+            distance = gaps[[0, 1 + int(expected[1:].argmax())], found[1:].argmax()].min()
+            rows.append([found[0].item(), (found[0] / expected[0]).item(), distance.item()])
         return Clump(*np.array(rows).T)
 
     @cached_property

@@ -102,6 +102,11 @@ class Solution:
     def offset(self) -> Tensor:
         return (self.parameters - self.mass.mean) / self.mass.width
 
+    @property
+    def strain(self) -> float:
+        """χ² of the smooth lens under its prior."""
+        return float(self.offset[: self.mass.smooth_count].square().sum())
+
     @cached_property
     def log_evidence(self) -> float:
         """Given the lens and λ. The noise's normalisation, which no model changes, is left out."""

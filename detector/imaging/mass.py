@@ -15,6 +15,8 @@ from simlens.subhaloes import HaloSettings, Host, radii
 KINDS = {"pseudo_jaffe": HaloSettings(profile="pseudo_jaffe"), "nfw": HaloSettings(profile="nfw")}
 LOG_MASS_PRIORS = {"pseudo_jaffe": (math.log10(4e6), math.log10(4e10)), "nfw": (7.0, 11.5)}
 """A subhalo's prior is uniform in log mass and over the searched area."""
+SLOPES = (1.32, 2.68)
+"""That can be traced."""
 _TERMS = 10
 _FREE, _LUMINOUS = 1.0, 0.15
 """Arcsec: the prior width of a subhalo's position while it is fitted, and of a satellite's about its light."""
@@ -44,8 +46,8 @@ class MassModel:
         return replace(self, mean=mean, width=width, haloes=(*self.haloes, kind), places=places)
 
     def confined(self, parameters: Tensor) -> Tensor:
-        """With the slope in the range that can be traced, and the dark halo within its prior."""
-        parameters = torch.cat([parameters[:1], parameters[1:2].clamp(1.32, 2.68), parameters[2:]])
+        """With the slope in `SLOPES`, and the dark halo within its prior."""
+        parameters = torch.cat([parameters[:1], parameters[1:2].clamp(*SLOPES), parameters[2:]])
         if self.places is None:
             return parameters
         nearest = self.places[(self.places - parameters[-2:]).norm(dim=1).argmin()]

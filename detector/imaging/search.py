@@ -1,21 +1,28 @@
 """The blind search for a subhalo, and the marginal evidence for it (Vegetti et al., §4.3–4.4)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
 from detector.imaging.mass import KINDS, LOG_MASS_PRIORS
+from detector.imaging.race import clumpy_race
 from detector.imaging.scan import LOG_MASSES, THRESHOLD, Scan, near_neighbour
 from detector.imaging.smooth import remeshed
 from simlens.subhaloes import HaloSettings
 
 WORTH_CHECKING = 15.0
 """A weaker candidate, in Δln E, is left as first fitted."""
+ODD_LENS = 15.0
+"""A smooth lens under this much strain may be bent about a heavy subhalo."""
+_BENT = 2.0
+"""Prior widths between the smooth lenses with and without a subhalo, beyond which they are different solutions."""
+_RACE_NODES = 300
 _CANDIDATES, _APART = {"pseudo_jaffe": 3, "nfw": 1}, 0.4
 _LIKE = {"pseudo_jaffe": 9.5, "nfw": 10.3}
 """Log masses that have about the same effect."""
@@ -62,6 +69,26 @@ class Comparison:
     def is_dark_detection(self) -> bool:
         return self.delta_log_evidence >= THRESHOLD and not self.is_near_neighbour
 
+    @property
+    def is_bent(self) -> bool:
+        """Whether the smooth model has been bent out of shape to imitate the subhalo."""
+        return bool((self.smooth.offset - self.clumpy.offset[:-3]).norm() > _BENT)
+
+    def host(self, cutout: Cutout | None = None, nodes: int | None = None) -> Solution:
+        """The model that potential corrections start from, refitted if another `cutout` or mesh is given.
+
+        No linear step leads from a bent lens to the subhalo. They then start from the clumpy model, with its halo
+        turned into a correction.
+        """
+        model = self.clumpy if self.is_bent else self.smooth
+        if cutout or nodes:
+            model = remeshed(model, cutout, nodes).optimised()
+        if not self.is_bent:
+            return model
+        cells = model.cutout.cells
+        shifts = -model.mass.deflection(self.kind, self.halo[None], cells.x[0], cells.y[0])[0]
+        return replace(model, mass=self.smooth.mass, parameters=model.parameters[:-3], shifts=shifts)
+
     def with_multipoles(self, largest: float) -> "Comparison":
         pairs = ((one, *one.mass.with_multipoles(largest, one.parameters)) for one in (self.smooth, self.clumpy))
         smooth, clumpy = (replace(one, mass=mass, parameters=values).optimised() for one, mass, values in pairs)
@@ -77,26 +104,32 @@ def search(smooth: Solution, scans: Sequence[Scan]) -> dict[str, Comparison]:
     allowed = searched | near_neighbour(smooth, *smooth.cutout.grid)
     places, results = smooth.parameters.new_tensor(np.stack(smooth.cutout.grid, -1)[allowed]), {}
 
-    def fitted(lens: Solution, profile: str, start: Tensor) -> Solution:
+    def clumpy(lens: Solution, profile: str, start: Tensor) -> Solution:
         mass = smooth.mass.with_halo(KINDS[profile], start, places)
         parameters = mass.confined(torch.cat([lens.parameters[: len(smooth.parameters)], start]))
-        return replace(lens, mass=mass, parameters=parameters).optimised()
+        return replace(lens, mass=mass, parameters=parameters)
+
+    def raced(finalist: Tensor) -> Solution:
+        lens = replace(smooth, parameters=torch.cat([finalist[:8], smooth.parameters[8:]]))
+        return remeshed(clumpy(lens, "pseudo_jaffe", finalist[8:]), nodes=_RACE_NODES).optimised()
+
+    def best_of(fits: Iterable[Solution]) -> Comparison:
+        rivals = (Comparison(smooth, fit, searched.sum()) for fit in fits)
+        return max(rivals, key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
 
     for scan in scans:
-        rivals = (
-            Comparison(smooth, fitted(smooth, scan.profile, start), searched.sum()) for start in _starts(smooth, scan)
-        )
-        results[scan.profile] = max(rivals, key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
-    best = max(results.values(), key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
+        results[scan.profile] = best_of(clumpy(smooth, scan.profile, at).optimised() for at in _starts(smooth, scan))
+    best = best_of(one.clumpy for one in results.values())
+    if best.delta_log_evidence > WORTH_CHECKING or smooth.strain > ODD_LENS:
+        rival = best_of(map(raced, clumpy_race(smooth))).clumpy
+        best = best_of([best.clumpy, remeshed(rival, nodes=smooth.plane.mesh.nodes).optimised()])
     if best.delta_log_evidence < WORTH_CHECKING:
         return results
     best = _fair(best)
-    for profile in results:
+    for profile in results.keys() - {best.kind.profile}:
         start = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.kind.profile], 0, 0])
-        results[profile] = (
-            best if profile == best.kind.profile else replace(best, clumpy=fitted(best.clumpy, profile, start))
-        )
-    return results
+        results[profile] = replace(best, clumpy=clumpy(best.clumpy, profile, start).optimised())
+    return results | {best.kind.profile: best}
 
 
 def _starts(smooth: Solution, scan: Scan) -> list[Tensor]:

@@ -1,11 +1,8 @@
 """From a raw cutout to its best smooth model (Vegetti et al., §4.1), with nothing known beforehand."""
 
-import itertools
-import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, get_args
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -14,10 +11,10 @@ from detector.fit import macro
 from detector.fit.delaunay import Form
 from detector.fit.neighbours import Surroundings, peaks_in
 from detector.fit.pixels import Pixels
-from detector.fit.smooth import Estimate, Stage, fit_smooth
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution, SourcePlane
 from detector.imaging.mass import KINDS, MassModel
+from detector.imaging.race import smooth_race
 from simlens.cosmology import distances
 from simlens.observation import Observation
 from simlens.settings import PathText, settings
@@ -25,11 +22,6 @@ from simlens.subhaloes import Host
 
 _FIELD = 8.0
 """Arcsec on a side. A larger cutout is cropped."""
-_HEATS = (
-    (24, Stage(cells=(144, 30, 16), source_size=10, steps=5, loosening=1)),
-    (6, Stage(cells=(224, 70, 60), source_size=16, steps=5, loosening=1)),
-)
-"""How many starts go into each round of the race."""
 _SATELLITE_REACH, _SATELLITE_GAIN = 1.3, 10.0
 """A neighbour within so many Einstein radii gets a mass, if that raises the log evidence by this much."""
 _WORTH_A_FINER_MESH = 5.0
@@ -63,25 +55,21 @@ def fit_cutout(observation: Observation, hints: Hints, config: ModelSettings) ->
     """The best smooth model of a batch of one, and the cutout as it was with the first, blind lens galaxy."""
     observation = observation.cropped(min(256, round(_FIELD / float(observation.pixel_scale))))
     first = _blind_cutout(observation, hints)
-    lens = _race(first)
-    mass = _mass_model(first, lens, config)
-    sizes, form = sorted(config.source_pixels), config.regularisation
-    plane = SourcePlane.under(first, mass, lens, sizes[0], "adaptive_gradient" if form == "best" else form, 2)
-    best = Solution(plane, mass, lens, 0.0).regularised(14).optimised()
-
+    best = _raced(first, config)
     if blobs := _unlensed_peaks(best):
         surroundings = first.surroundings
         for place in blobs:
             surroundings = surroundings.with_neighbour(first.pixels, place)
         first = _centred(Cutout.of(observation, surroundings), first.pixels.centre)
-        best = remeshed(replace(best, parameters=_race(first)), first).optimised()
+        best = _raced(first, config)
     cutout = _centred(Cutout.of(observation, first.surroundings, best.arcs * first.pixels.unit), first.pixels.centre)
     best = remeshed(replace(best, plane=replace(best.plane, supersampling=config.supersampling)), cutout)
     if config.multipoles:
         mass, lens = best.mass.with_multipoles(config.multipoles, best.parameters)
         best = replace(best, mass=mass, parameters=lens)
     best = _with_satellites(best.optimised(), hints)
-    return _best_source(best, sizes, get_args(Form) if form == "best" else (form,)).optimised(), first
+    forms = get_args(Form) if config.regularisation == "best" else (config.regularisation,)
+    return _best_source(best, sorted(config.source_pixels), forms).optimised(), first
 
 
 def remeshed(solution: Solution, cutout: Cutout | None = None, nodes: int | None = None) -> Solution:
@@ -119,21 +107,14 @@ def _blind_cutout(observation: Observation, hints: Hints) -> Cutout:
     return _centred(Cutout.of(observation, surroundings), pixels.centre)
 
 
-def _race(cutout: Cutout) -> Tensor:
-    """The lens with the best evidence among many quick fits, from starts of every shape."""
-    pixels = cutout.pixels
-    ring = macro.prior(pixels.pixel_scale, 0, pixels.centre)[0]
-    ring[:, 0] = math.log(cutout.surroundings.einstein_radius)
-    starts = ring.repeat(_HEATS[0][0], 1)
-    for start, (size, turn) in zip(starts, itertools.product((-0.1, 0, 0.1), range(8)), strict=True):
-        shape = (0.06, 0.17)[turn % 2] * np.exp(0.25j * np.pi * turn + 4j * size)
-        start[:4] += start.new_tensor([size, 0, shape.real, shape.imag])
-    estimate = Estimate.starting(starts, 0)
-    for count, stage in _HEATS:
-        fit = fit_smooth(pixels[[0] * count], estimate[:count], [stage], 0, ring.expand(count, -1))
-        evidence = fit.log_evidence()
-        estimate = fit.estimate[evidence.where(evidence.isfinite(), -torch.inf).argsort(descending=True)]
-    return estimate.parameters[0].where(estimate.parameters[0].isfinite().all(), ring[0]).double()
+def _raced(cutout: Cutout, config: ModelSettings) -> Solution:
+    """The best of the race's finalists, on the coarsest mesh."""
+    form, rivals = "adaptive_gradient" if config.regularisation == "best" else config.regularisation, []
+    for lens in smooth_race(cutout):
+        mass = _mass_model(cutout, lens, config)
+        plane = SourcePlane.under(cutout, mass, lens, min(config.source_pixels), form, 2)
+        rivals.append(Solution(plane, mass, lens, 0.0).regularised(14).optimised())
+    return max(rivals, key=lambda one: one.log_posterior)
 
 
 def _mass_model(cutout: Cutout, lens: Tensor, config: ModelSettings) -> MassModel:
