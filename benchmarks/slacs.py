@@ -32,7 +32,7 @@ def search(worker):
     folder = imaging(input=SLACS, out=scratch("slacs-imaging").path, worker=worker).parent
     if worker:
         return
-    files = {"file": "data", "noise": "noise_map", "psf": "psf", "mask": "mask"}
+    files = {"file": "data", "noise": "noise_map", "psf": "psf", "mask": "mask_extra_galaxies"}
     row = {column: DATA / "j0946_second_reduction" / f"{stem}.fits" for column, stem in files.items()}
     row |= {"name": "J0946+1006", "z_lens": 0.222, "z_source": 0.609, "pixel_scale": 0.05}
     shutil.copy(imaging(input=table("second", row), out=scratch("slacs-second").path), FOLDER / "j0946_second.csv")

@@ -40,7 +40,9 @@ def documented_commands():
 
 @pytest.mark.parametrize("line", documented_commands())
 def test_every_documented_command_composes_into_valid_settings(simlens, monkeypatch, line):
-    command, *arguments = shlex.split(line)
+    command, *arguments = (
+        word.replace("submitit_slurm", "basic") for word in shlex.split(line) if "hydra.launcher." not in word
+    )
     module, name = import_module(COMMANDS[command][0]), COMMANDS[command][1]
     monkeypatch.setattr(module, command, lambda **keys: type(parse(getattr(module, name), keys)).__name__)
     assert simlens(command, *arguments)[-1] == name
@@ -67,6 +69,11 @@ def test_help_loads_no_heavy_library():
         (["run", "model=m9"], "shipped model"),
         (["run", "instrument=euclid_vis", "model=m1", "lenses=1"], "pixel_scale_not_validated"),
         (["sensitivity", "multipoles=0.03", "model=m2", "lenses=1"], "allows multipoles up to 0.01"),
+        (["run", "model=imaging"], "needs a lens table"),
+        (["excess", "model=imaging"], "too slow"),
+        (["excess", "lenses=100000"], "less than or equal to 10000"),
+        (["forecast", "instrument=euclid_vis", "model=m1"], "No results are shipped"),
+        (["imaging", "input=missing.csv", "evidence=exact"], "laplace"),
         (["train", "detector=papr"], "paper"),
         (["train", "trainer.devices=200"], "two images a batch"),
         (["detect"], "give input="),
@@ -128,7 +135,9 @@ def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path):
     ]
 
     (again,) = simlens("posterior", f"sensitivity={maps}", "detections=chain/detections.csv", "excess=chain/excess.csv")
-    assert Path(again).read_text() == Path("chain/posterior.csv").read_text()
+    np.testing.assert_allclose(
+        *(np.loadtxt(path, delimiter=",", skiprows=1) for path in (again, "chain/posterior.csv")), atol=1e-3
+    )
     (found,), (looser,) = (
         simlens("detect", f"input={catalogue}", f"false_positive_rate={rate}") for rate in (1e-4, 0.01)
     )

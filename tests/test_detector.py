@@ -11,6 +11,7 @@ from scipy import stats
 from torchvision.models.resnet import Bottleneck, resnet50
 
 from detector.detect import detect
+from detector.fit.neighbours import without_neighbours
 from detector.neural.calibration import Calibration, nominal_logit
 from detector.neural.detector import NeuralDetector
 from detector.neural.model import model_path
@@ -298,12 +299,13 @@ def test_a_bright_neighbour_is_no_subhalo(device):
 
 
 def test_real_lenses_are_fitted_from_their_raw_cutouts(real_data):
-    """Einstein radii from Bolton et al. (2008). The two lenses left out have a bright neighbour that needs a mask."""
+    """Einstein radii from Bolton et al. (2008)."""
     published = {"J0252": 1.04, "J0737": 1.0, "J0946": 1.38, "J0956": 1.33, "J1023": 1.41, "J1430": 1.52}
-    published |= {"J1627": 1.23, "J2238": 1.27, "J2300": 1.24}
+    published |= {"J1627": 1.23, "J2238": 1.27, "J2300": 1.24, "J0959": 0.96, "J1205": 1.22}
     model = NeuralDetector("m2").model
     rows = [row for row in read_lens_table(real_data / "slacs" / "lenses.csv") if row.band == "F814W"]
-    fits = {row.name[:5]: model.score(row.load().to(next(model.finder.parameters()).device)) for row in rows}
+    device = next(model.finder.parameters()).device
+    fits = {row.name[:5]: model.score(without_neighbours(row.load()).to(device)) for row in rows}
     for name, radius in published.items():
         _, status, examination = fits[name]
         assert status[0] == "ok", name

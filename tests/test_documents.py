@@ -23,11 +23,10 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.name in ("README.md", "mocks.md", "detection.md")],
+    [page for page in PAGES if "```python" in page.read_text()],
     ids=lambda path: path.name,
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert examples
     exec("\n".join(examples), {})

@@ -9,8 +9,10 @@ from scipy import stats
 from scipy.integrate import quad
 
 from inference.commands import posterior
-from inference.likelihood import LOG_M_HM, RateFactor, Survey
+from inference.likelihood import Survey
+from inference.models import LOG_M_HM
 from inference.posterior import Posterior
+from inference.rate_factor import Measured, RateFactor
 from sensitivity.maps import Exposure, SensitivityMap
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
 from simlens import InputError, MassFunction
@@ -120,14 +122,32 @@ def test_a_measured_excess_scales_the_counts(tmp_path):
 
 
 def test_noisy_excesses_put_no_structure_into_the_posterior():
-    factor = RateFactor.through([None, 7, 8, 9, 10], [1.2, 0.8, 1.6, 0.8, 1.6], [0.4] * 5)
+    factor = RateFactor.through(
+        [Measured(mass, 0.01, value, 0.4) for mass, value in {None: 1.2, 7: 0.8, 8: 1.6, 9: 0.8, 10: 1.6}.items()]
+    )
     assert np.ptp(factor.mean) < 0.15
     assert ((factor.error > 0.4 / np.sqrt(5)) & (factor.error < 0.4)).all()
 
 
 def test_a_large_excess_is_free_to_fade_in_warm_models():
-    factor = RateFactor.through([None, 10], [2.2, 1.0], [0.25, 0.25])
+    factor = RateFactor.through([Measured(None, 0.01, 2.2, 0.25), Measured(10, 0.01, 1.0, 0.25)])
     assert factor.mean[0] - factor.mean[81] > 0.9
+
+
+def test_the_excess_follows_f_sub_where_light_haloes_exist():
+    factor = RateFactor.through([Measured(None, 0.01, 1.4, 0), Measured(11, 0.01, 1, 0), Measured(None, 0.03, 2, 0)])
+    np.testing.assert_allclose(factor.at(np.array([0.01, 0.03]))[0], [1.4, 2], atol=1e-3)
+    assert factor.at(np.array([0.03]))[-1] == pytest.approx(1, abs=0.1)
+
+
+def test_the_joint_posterior_and_each_lenss_share_add_up_to_the_posterior(tmp_path):
+    inputs = write_inputs(tmp_path)
+    free, fixed = posterior(**inputs), posterior(**inputs | {"out": tmp_path / "fixed"}, f_sub=0.01)
+    joint = column(free.with_name("joint_posterior.csv"), "density").reshape(101, -1)
+    np.testing.assert_allclose(joint.mean(1) * 2, column(free, "density"), rtol=1e-4)
+    shares = column(fixed.with_name("contributions.csv"), "log_odds_1e9_vs_cdm")
+    assert shares.sum() == pytest.approx(column(fixed, "log_odds_vs_cdm")[60], rel=1e-4)
+    assert shares[0] < 0 < shares[1]
 
 
 def test_the_papers_population_term(tmp_path):

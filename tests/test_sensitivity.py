@@ -1,78 +1,37 @@
 """Maps, trials and the excess, with oracles in place of a detector so that the right answers are known."""
 
-from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pytest
 from astropy.io import fits
-from scipy.special import expit
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import Oracle, oracle_sample, run_experiments, true_map, true_threshold
 
 from detector.detections import Detections
-from sensitivity.commands import ExcessSettings
-from sensitivity.excess import Excess, ExcessRow
-from sensitivity.mapping import as_map, map_grid, measure_map
+from sensitivity.excess import Excess, ExcessRow, own_false_rates
+from sensitivity.experiments import TrialSettings
+from sensitivity.ladder import measure_ladder
+from sensitivity.mapping import as_map, measure_map
 from sensitivity.maps import Exposure, SensitivityMap, read_maps, save_maps
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
-from sensitivity.sample import LensSample, SampleSettings
-from sensitivity.trials import Design, Experiment
+from sensitivity.sample import LensSample
+from sensitivity.trials import Design, Experiment, Trials
 from simlens import InputError, MassFunction
 from simlens.commands import mock
+from simlens.generator import SkySettings
+from simlens.runs import Run
 from simlens.subhaloes import draw_population
-
-
-def true_threshold(radius):
-    """log mass, at `radius` Einstein radii from the lens."""
-    return 9.43 + 2.5 * np.abs(radius - 1)
-
-
-@dataclass
-class Oracle:
-    """Finds each halo with a logistic chance `width` dex wide, and fires by itself at `false_rate`."""
-
-    width: float = 1e-6
-    false_rate: float = 0.0
-    fingerprint: str = "oracle"
-    false_positive_rate: float = 0.0
-    calls: int = 0
-
-
-class OracleSample(LensSample):
-    def examine(self, detector, scene, random):
-        detector.calls += len(scene)
-        haloes, lens = scene.subhaloes, scene.lens[:, None]
-        radius = ((haloes.x - lens.x).hypot(haloes.y - lens.y) / lens.einstein_radius).numpy()
-        margin = np.log10(haloes.mass.numpy() + 1) - true_threshold(radius)
-        found = (random.random(margin.shape) < expit(margin / detector.width)).any(1) | (
-            random.random(len(scene)) < detector.false_rate
-        )
-        return Detections(found * 1.0, found, np.full(len(scene), "ok"), found * 0.0, found * 0.0)
 
 
 @pytest.fixture(scope="module")
 def sample():
-    return OracleSample.drawn(SampleSettings(lenses=2, instrument="euclid_vis", device="cpu"))
-
-
-def true_map(sample, lens, offset=0.0):
-    host = sample.hosts[lens]
-    x, y, inside = map_grid(host, 0.1)
-    log_mass = true_threshold(np.hypot(x - host.x, y - host.y) / host.einstein_radius) + offset
-    log_mass = np.where(inside, np.where(log_mass > 11, np.inf, log_mass), np.nan)
-    return as_map(sample, lens, Oracle(), 0, {"log_mass": log_mass, "error": 0.0})
+    return oracle_sample(2)
 
 
 def measure_excess(sample, maps, oracle, **keys):
-    designs = [Design(experiment, sample, maps, i) for i, experiment in enumerate(ExcessSettings(**keys).experiments())]
-    designs = [
-        replace(d, experiment=replace(d.experiment, trials=5)) if d.experiment.kind == "smooth_control" else d
-        for d in designs
-    ]
-    return Excess.of(
-        [(design, design.run(oracle, range(len(design.strata)))) for design in designs],
-        Exposure.of(maps),
-        "oracle",
-    )
+    return Excess.of(run_experiments(sample, maps, oracle, **keys), Exposure.of(maps), "oracle")
 
 
 def test_expected_counts_follow_eq_2():
@@ -98,9 +57,9 @@ class PredictingOracle(Oracle):
 def test_verdicts_set_the_map(sample, kind, tolerance):
     oracle = kind(width=0.08)
     oracle.host = sample.hosts[0]
-    measured, truth = as_map(sample, 0, oracle, 400, measure_map(sample, 0, oracle, 400)), true_map(sample, 0)
+    measured, truth = as_map(sample, 0, oracle, measure_map(sample, 0, oracle, 400)), true_map(sample, 0)
     ratio = measured.expected(MassFunction()) / truth.expected(MassFunction())
-    assert oracle.calls == 400
+    assert oracle.calls == measured.header["CALLS"] <= 400
     assert ratio == pytest.approx(1, abs=tolerance)
     assert 0.01 < measured.header["MUERROR"] < tolerance
     assert np.array_equal(np.isnan(measured.log_mass), np.isnan(truth.log_mass))
@@ -113,7 +72,7 @@ def test_a_blind_lens_has_no_sensitivity_and_no_excess(sample):
             return Detections(*np.zeros((5, len(scene)), bool))
 
     blind = BlindSample(**vars(sample))
-    maps = [as_map(blind, lens, Oracle(), 100, measure_map(blind, lens, Oracle(), 100)) for lens in range(2)]
+    maps = [as_map(blind, lens, Oracle(), measure_map(blind, lens, Oracle(), 100)) for lens in range(2)]
     assert not np.isfinite(maps[0].log_mass).any()
     assert measure_excess(blind, maps, Oracle(), trials=100).summary()["cdm"]["excess"] is None
 
@@ -157,16 +116,54 @@ def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
     assert row.excess > 1 + 3 * row.excess_error
     assert row.collective_excess == pytest.approx(1, abs=2.5 * row.collective_excess_error)
     assert excess.cold.collective_excess == pytest.approx(excess.cold.excess / single.excess)
+    assert row.scatter_part > 0.3 and abs(row.collective_part) < 3 * row.excess_error
+    assert row.false_positive_part == pytest.approx(2 * 0.004 / row.expected, abs=0.03)
     mu = Exposure.of(maps).expected([function])
     assert -np.expm1(-row.rate_factor * mu).sum() == pytest.approx(row.detected - row.false_positives)
 
 
 def test_strata_add_up_to_the_whole_population(sample):
-    design = Design(Experiment("mass_function", MassFunction(0.05), 400), sample, [true_map(sample, 0)], 0)
+    design = Design(Experiment("mass_function", MassFunction(0.05), 400), sample, [true_map(sample, 0)])
     np.testing.assert_allclose(design.weights.sum(0), 1)
-    counts = np.array([design._draw(trial)[1].shape[1] for trial in range(len(design.strata))])
-    mean = sum(weight * counts[design.strata == stratum].mean() for stratum, (weight,) in enumerate(design.weights))
+    random = np.random.default_rng(0)
+    counts = [np.mean([design.draw(stratum, 0, random).shape[1] for _ in range(100)]) for stratum in range(4)]
+    mean = counts @ design.weights[:, 0]
     assert mean == pytest.approx(sample.hosts[0].mass * MassFunction(0.05).above(), rel=0.015)
+
+
+def test_the_papers_ladder_gives_an_unbiased_map(sample, tmp_path):
+    oracle = Oracle(width=0.08)
+    ladder = as_map(sample, 0, oracle, measure_ladder(Run(tmp_path, "ladder"), sample, 0, oracle))
+    truth = true_map(sample, 0)
+    assert oracle.calls == 21 * np.sum(~np.isnan(truth.log_mass))
+    assert (ladder.log_mass - np.where(truth.log_mass < 10.5, truth.log_mass, 0))[
+        truth.log_mass < 10.5
+    ].mean() == pytest.approx(0, abs=0.03)
+
+
+def test_plain_trials_give_every_lens_the_same_share(sample):
+    maps = [true_map(sample, lens) for lens in range(2)]
+    cold, *_ = run_experiments(sample, maps, Oracle(), trials=400, sampling="plain", half_mode_masses=[], cutoffs=[])
+    assert np.bincount(cold.lens) == pytest.approx([50, 50], abs=1)
+    assert set(cold.weight) == {2}
+
+
+@given(
+    trials=st.integers(1000, 10**6),
+    extra=st.integers(0, 10**5),
+    cutoffs=st.sets(st.sampled_from([7, 8, 9]), min_size=1),
+)
+def test_the_experiments_spend_the_calls_that_were_asked_for(trials, extra, cutoffs):
+    experiments = TrialSettings(trials=trials, cutoff_trials=extra, cutoffs=tuple(cutoffs)).experiments()
+    assert sum(one.trials for one in experiments) == pytest.approx(trials + extra, abs=len(experiments))
+    assert len({one.name for one in experiments}) == len(experiments)
+
+
+def test_a_lens_that_fires_by_itself_gets_a_rate_of_its_own():
+    lens = np.arange(3000) % 3
+    detected = (lens == 1) & (np.arange(3000) < 60)
+    quiet, noisy, _ = own_false_rates(Trials(None, lens, lens, lens, lens, detected, lens), 3, 1e-4)
+    assert quiet < 1e-4 and noisy == pytest.approx(0.02, rel=0.4)
 
 
 def test_eq_7_gives_the_counts_of_the_papers_fit():
@@ -189,6 +186,9 @@ def test_the_pseudo_mass_fit_recovers_known_parameters(sample, tmp_path):
         collective_excess=0,
         collective_excess_error=0,
         false_positives=0,
+        scatter_part=0,
+        false_positive_part=0,
+        collective_part=0,
         rate_factor=0,
         f_sub=0.01,
         trials=0,
@@ -237,15 +237,15 @@ def test_faulty_maps_are_refused(tmp_path, value, header, cause):
 
 
 def test_a_catalogue_gives_the_same_sample_as_its_keys(device, tmp_path):
-    keys = {"seed": 3, "multipoles": 0.01, "device": str(device)}
-    path = str(mock(n=3, out=tmp_path, **keys))
+    keys = {"seed": 3, "multipoles": 0.01}
+    path = str(mock(n=3, out=tmp_path, device=str(device), **keys))
     stored, drawn = (
-        LensSample.stored(SampleSettings(lenses=2, device=str(device)), path),
-        LensSample.drawn(SampleSettings(lenses=2, **keys)),
+        LensSample.stored(SkySettings(), path, 2, str(device)),
+        LensSample.drawn(SkySettings(**keys), 2, str(device)),
     )
     assert stored.names == drawn.names
     np.testing.assert_allclose(
-        stored.renderer.image(stored.scene).cpu(), drawn.renderer.image(drawn.scene).cpu(), atol=1e-5
+        stored.renderers[0].image(stored.scene).cpu(), drawn.renderers[0].image(drawn.scene).cpu(), atol=1e-5
     )
     with pytest.raises(InputError, match="instrument cannot be set"):
-        LensSample.stored(SampleSettings(instrument="euclid_vis"), path)
+        LensSample.stored(SkySettings(instrument="euclid_vis"), path, None)

@@ -1,0 +1,94 @@
+"""The Delaunay source and its evidence."""
+
+import math
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import simlens
+from detector.fit import macro
+from detector.fit.delaunay import Form, Mesh
+from detector.imaging.evidence import Solution, SourcePlane
+from detector.imaging.mass import KINDS, deprojected
+from detector.imaging.nested import confirm
+from detector.imaging.search import Comparison
+from detector.imaging.smooth import Hints, ModelSettings, fit_cutout, remeshed
+
+
+@pytest.fixture(scope="module")
+def solution(scene, device):
+    subhalo = simlens.Subhaloes.of(2e10, 0.9, 0.6)
+    camera = replace(simlens.load_instrument("euclid_vis"), size=40)
+    observation = simlens.Renderer(camera, device).observe(scene.with_subhaloes(subhalo), 0)
+    with torch.no_grad():
+        return fit_cutout(observation, Hints(), ModelSettings(source_pixels=(36,), supersampling=1))[0]
+
+
+@given(seed=st.integers(0, 99), nodes=st.integers(10, 80), slope=st.tuples(st.floats(-3, 3), st.floats(-3, 3)))
+def test_a_mesh_holds_any_plane_exactly(seed, nodes, slope):
+    random = np.random.default_rng(seed)
+    mesh = Mesh.under(random.normal(size=(900, 2)), np.ones(900), random.exponential(size=900), nodes)
+    rays = mesh.locate(points := random.normal(0, 0.3, (50, 1, 2)))
+    inner = rays.weight.all((1, 2))
+    seen = rays.lensing() @ (1 + mesh.triangles.points[: mesh.nodes] @ slope)
+    assert inner.any()
+    np.testing.assert_allclose(seen[inner], 1 + points[inner, 0] @ slope, atol=1e-9)
+
+
+@pytest.mark.parametrize("form", get_args(Form))
+@pytest.mark.parametrize("strength", [1e-6, 1, 1e6])
+def test_the_evidence_is_the_dense_gaussian_marginal(solution, form, strength):
+    one = replace(solution, plane=replace(solution.plane, form=form), log_strength=math.log(strength))
+    images, data = one._lensing @ one.cutout.light.cpu().numpy(), one.cutout.cells.data[0].cpu().numpy()
+    root = one.plane.prior.factorised(one.parameters.new_zeros(1, len(images), len(images)))[0][0].cpu().numpy()
+    modes, values, _ = np.linalg.svd(np.linalg.solve(root, images).T / math.sqrt(strength))
+    sigma = np.sqrt(1 + np.pad(values, (0, len(data) - len(values))) ** 2)
+    dense = stats.norm(0, sigma).logpdf(modes.T @ data).sum() + len(data) * math.log(math.tau) / 2
+    assert one.log_evidence == pytest.approx(dense, abs=1e-4)
+
+
+def test_source_pixels_that_no_ray_reaches_leave_the_evidence_finite(solution):
+    plane = SourcePlane.under(solution.cutout, solution.mass, solution.parameters, 500, "curvature", 3)
+    one = Solution(replace(plane, supersampling=1), solution.mass, solution.parameters, 0.0)
+    assert (one._lensing.sum(1) == 0).any()
+    assert math.isfinite(one.log_evidence)
+
+
+def test_the_gradient_is_the_derivative_of_the_evidence(solution):
+    off = solution.moved(torch.full_like(solution.parameters, 0.02))
+    steps = 1e-6 * torch.eye(8, device=off.parameters.device)
+    differences = [(off.moved(step).log_posterior - off.moved(-step).log_posterior) / 2e-6 for step in steps]
+    np.testing.assert_allclose(off.uphill.cpu(), differences, rtol=0.02, atol=0.01 * np.abs(differences).max())
+
+
+def test_the_blind_fit_recovers_the_lens(solution, scene):
+    assert macro.as_lens(solution.parameters[None]).einstein_radius.item() * 0.1 == pytest.approx(1.1, rel=0.04)
+
+
+def test_nested_sampling_agrees_with_laplace_and_replays_from_its_cache(solution):
+    start = solution.parameters.new_tensor([10.2, 9, 6])
+    places = solution.parameters.new_tensor(np.stack(solution.cutout.grid, -1).reshape(-1, 2))
+    mass = solution.mass.with_halo(KINDS["nfw"], start, places)
+    clumpy = remeshed(replace(solution, mass=mass, parameters=torch.cat([solution.parameters, start]))).optimised()
+    stored = {}
+
+    def cache(name, compute):
+        return stored[name] if name in stored else stored.setdefault(name, compute())
+
+    sampled = confirm(Comparison(solution, clumpy, 400), 50, 0, cache)
+    assert sampled.delta_log_evidence == pytest.approx(sampled.laplace, abs=4)
+    assert confirm(Comparison(solution, clumpy, 400), 50, 0, lambda name, _: stored[name]).error == sampled.error
+
+
+def test_deprojection_follows_an_isothermal_host():
+    """Along the line of sight, P(z) ∝ 1 / (R² + z²), and the true mass is r / R times the fitted one."""
+    depth = np.linspace(0, np.sqrt(100**2 - 1.2**2), 200_001)
+    below = np.cumsum(1 / (1.2**2 + depth**2))
+    expected = np.hypot(1.2, np.interp([0.16, 0.5, 0.84], below / below[-1], depth)) / 1.2
+    np.testing.assert_allclose(deprojected(1.2, np.array([0.16, 0.5, 0.84])), expected, rtol=2e-3)
