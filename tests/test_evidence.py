@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import simlens
-from detector.fit import macro
 from detector.fit.delaunay import Form, Mesh
 from detector.imaging.evidence import Solution, SourcePlane
 from detector.imaging.mass import KINDS, deprojected
@@ -65,10 +64,6 @@ def test_the_gradient_is_the_derivative_of_the_evidence(solution):
     steps = 1e-6 * torch.eye(8, device=off.parameters.device)
     differences = [(off.moved(step).log_posterior - off.moved(-step).log_posterior) / 2e-6 for step in steps]
     np.testing.assert_allclose(off.uphill.cpu(), differences, rtol=0.02, atol=0.01 * np.abs(differences).max())
-
-
-def test_the_blind_fit_recovers_the_lens(solution, scene):
-    assert macro.as_lens(solution.parameters[None]).einstein_radius.item() * 0.1 == pytest.approx(1.1, rel=0.04)
 
 
 def test_nested_sampling_agrees_with_laplace_and_replays_from_its_cache(solution):

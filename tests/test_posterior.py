@@ -78,7 +78,7 @@ def test_f_sub_and_the_excess_are_marginalised():
         (lenses.log_likelihood(0.01, factor), 0.01 * e),
         (lenses.log_likelihood(None, factor), np.outer(f_sub, e)),
     ):
-        assert ours[at_9] == pytest.approx(np.log(likelihood(amplitudes).mean()), abs=2e-3)
+        assert Posterior(ours).log_likelihood[at_9] == pytest.approx(np.log(likelihood(amplitudes).mean()), abs=2e-3)
 
 
 def test_no_detection_with_three_expected():

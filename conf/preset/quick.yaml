@@ -1,3 +1,3 @@
 # @package _global_
-# The settings classes' own defaults: 8 lenses and 3,000 trials.
+# The settings classes' own defaults: 8 lenses and 2,000 trials.
 {}
