@@ -6,7 +6,6 @@ refits   A subhalo of the mapped mass at random places, then a blind refit: Δln
 """
 
 import argparse
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -58,7 +57,7 @@ def screen(seed):
 
 
 def command(seed):
-    """Subhaloes of 10^9.3–10^10 M☉ go on the brightest twentieth of the arcs' pixels."""
+    """Each subhalo has twice the mass that the lens's map gives at its place."""
     systematics = Systematics(noise_correlation=0.2, psf_variation=0.05, psf_error=0.02, galaxy_structure=0.05)
     sky = SkySettings(
         seed=seed, population=BRIGHT, lens_light="present", systematics=systematics, haloes=KINDS["pseudo_jaffe"]
@@ -70,11 +69,13 @@ def command(seed):
             {"name": sample.names[lens], "true_log_mass": None, "true_x": None, "true_y": None},
         )
         if lens >= 10:
-            arcs = sample.renderers[0].image(replace(scene, light=None))[0].cpu().numpy()
-            y, x = random.choice(np.argwhere(arcs > np.percentile(arcs[arcs > arcs.max() / 50], 95)))
-            log_mass, place = random.uniform(9.3, 10, 1), (np.array([[x], [y]]) - 63.5) * sample.pixel_scale(lens)
-            scene = sample.one_halo_each(lens, log_mass, *place, random)
-            row |= {"true_log_mass": log_mass.round(3).item(), "true_x": x, "true_y": y}
+            log_mass, x, y = _places(sample, lens, random, 1)[0] + [0.3, 0, 0]
+            scene = sample.one_halo_each(lens, *np.array([[log_mass], [x], [y]]), random)
+            row |= {
+                "true_log_mass": round(log_mass, 3),
+                "true_x": round(63.5 + 20 * x, 1),
+                "true_y": round(63.5 + 20 * y, 1),
+            }
         images.append(sample.observe(scene, [(seed, lens)]))
         truth.append(row)
     table = write_lens_table(scratch(f"cutouts-{seed}").path, Observation.join(images), sample.names)
@@ -99,22 +100,33 @@ def command(seed):
 
 def refits(seed):
     sample = LensSample.drawn(SkySettings(seed=seed, population=BRIGHT, haloes=KINDS["pseudo_jaffe"]), 4)
-    parts = scratch(f"refits-{seed}").gather("lenses", len(sample), 1, partial(_refit, sample, ImagingDetector()))
+    parts = scratch(f"refits-{seed}").gather("lenses", len(sample), 1, partial(_refit, sample))
     rows = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
     print(*rows, sep="\n")
     write_table(FOLDER / "imaging_refits.csv", list(parts), rows)
 
 
-def _refit(sample, detector, lenses):
-    lens, random, rows = lenses.start, np.random.default_rng(lenses.start), []
-    fit = detector.analyse(sample.observe(sample.scene[lens], [(sample.seed, lens)]), "scan")
+def _places(sample, lens, random, count):
+    """[count, 3] the map's log mass, x and y, at random among its most sensitive quarter."""
+    detector = ImagingDetector()
+    fit = detector.analyse(sample.observe(sample.scene[lens], [(sample.seed, lens, 0)]), "scan")
     one = imaging_map("", fit, "pseudo_jaffe", detector, None)
-    for pixel in random.choice(np.argwhere(one.log_mass < 10), 5, replace=False):
-        y, x = (pixel - len(one.log_mass) // 2) * one.pixel_scale + [one.header["YCENTRE"], one.header["XCENTRE"]]
-        scene = sample.one_halo_each(lens, *np.array([[one.log_mass[*pixel]], [x], [y]]), random)
-        found = detector(sample.observe(scene, [(sample.seed, lens, *pixel)]))
-        rows.append((lens, x, y, one.log_mass[*pixel], found.score.item(), found.detected.item()))
-    return dict(zip(("lens", "x", "y", "log_mass", "delta_log_evidence", "detected"), np.round(rows, 2).T, strict=True))
+    pixels = random.choice(
+        np.argwhere(one.log_mass < np.percentile(one.log_mass[np.isfinite(one.log_mass)], 25)), count
+    )
+    offsets = (pixels[:, ::-1] - len(one.log_mass) // 2) * one.pixel_scale
+    return np.column_stack(
+        [one.log_mass[*pixels.T], offsets + np.array([one.header["XCENTRE"], one.header["YCENTRE"]])]
+    )
+
+
+def _refit(sample, lenses):
+    lens, random, rows = lenses.start, np.random.default_rng(lenses.start), []
+    for turn, place in enumerate(_places(sample, lens, random, 4), 1):
+        scene = sample.one_halo_each(lens, *place[:, None], random)
+        found = ImagingDetector()(sample.observe(scene, [(sample.seed, lens, turn)]))
+        rows.append((lens, *place, found.score.item(), found.detected.item()))
+    return dict(zip(("lens", "log_mass", "x", "y", "delta_log_evidence", "detected"), np.round(rows, 2).T, strict=True))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,11 @@ def ladder():
         slow = COLD.above(lightest(scratch("ladder").gather(str(lens), PIXELS, 10, job)["detected"]))
         fast = COLD.above(one.log_mass.flat[pixels])
         error = np.hypot((fast - slow).std() / slow.mean() / np.sqrt(PIXELS), one.header["MUERROR"])
-        values = {"calls": one.header["CALLS"], "fast_over_ladder": round(fast.sum() / slow.sum(), 3), "error": round(error, 3)}
+        values = {
+            "calls": one.header["CALLS"],
+            "fast_over_ladder": round(fast.sum() / slow.sum(), 3),
+            "error": round(error, 3),
+        }
         record("map_ladder", {"lens": lens}, values)
 
 
@@ -49,18 +53,33 @@ def plain():
     for lens in np.argsort([-one.expected(COLD) for one in maps])[:2].tolist():
         alone = replace(sample, names=[sample.names[lens]], scene=sample.scene[lens], hosts=[sample.hosts[lens]])
         for stratified, trials in ((False, 2000), (True, 1000)):
-            experiment, run = Experiment("mass_function", COLD, trials, stratified), scratch(f"plain-{lens}-{stratified}")
-            count, error = collect(run, [experiment], replace(alone, seed=1 + stratified), detector, [maps[lens]])[0].count()
+            experiment, run = (
+                Experiment("mass_function", COLD, trials, stratified),
+                scratch(f"plain-{lens}-{stratified}"),
+            )
+            count, error = collect(run, [experiment], replace(alone, seed=1 + stratified), detector, [maps[lens]])[
+                0
+            ].count()
             values = {"trials": trials, "detected": round(count, 4), "error": round(error, 4)}
             record("plain_trials", {"lens": lens, "sampling": "stratified" if stratified else "plain"}, values)
 
 
 def concentration():
     for factor in (0.5, 1, 3):
-        keys = {"lenses": 10, "haloes": {"concentration_factor": factor}, "out": scratch(f"concentration-{factor}").path}
+        keys = {
+            "lenses": 10,
+            "haloes": {"concentration_factor": factor},
+            "out": scratch(f"concentration-{factor}").path,
+        }
         maps = list(read_maps(sensitivity(**keys)))
         counts, errors = np.array([(one.expected(COLD), one.header["MUERROR"]) for one in maps]).T
-        values = dict(zip(("reach_1e9", "reach_1e10", "reach_1e11"), (100 * reach(maps, np.array([9, 10, 11]))).round(2), strict=True))
+        values = dict(
+            zip(
+                ("reach_1e9", "reach_1e10", "reach_1e11"),
+                (100 * reach(maps, np.array([9, 10, 11]))).round(2),
+                strict=True,
+            )
+        )
         values |= {"mu_sub": counts.sum().round(3), "error": np.linalg.norm(counts * errors).round(3)}
         record("concentration", {"factor": factor}, values)
 

@@ -109,7 +109,7 @@ class PowerLawPosterior:
         check_detector((one.header for one in maps), (verdict.fingerprint for verdict in verdicts), "detections")
         if others := {one.header.get("MASSDEF") for one in maps} - {None, PseudoJaffe.mass_definition}:
             raise InputError(
-                f"The power law counts pseudo-Jaffe haloes by total mass, but the maps give: {min(others)}. "
+                f"The power law counts pseudo-Jaffe haloes by total mass, but the maps give: {min(map(str, others))}. "
                 "`simlens imaging` makes maps that suit it."
             )
         if lacking := [maps[lens].name for lens in used if "MASSDARK" not in maps[lens].header]:

@@ -1,9 +1,12 @@
 """The one figure that sums up gravitational imaging of an image."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.colors import AsinhNorm, CenteredNorm
 from matplotlib.figure import Figure
 
+from detector.detections import OK
 from detector.imaging.detector import is_detection
 from sensitivity.maps import SensitivityMap
 from simlens.figures import panels
@@ -26,7 +29,8 @@ def plot_analysis(title: str, fit: Arrays, sensitivity: SensitivityMap | None) -
     figure, grid = panels(_TITLES, 4, margin=2.4)
     sigma, (x, y), half = np.median(fit["noise"]), fit["centre"], 2.1 * fit["einstein_radius"]
     up, across = np.array(fit["image"].shape) * fit["pixel_scale"] / 2
-    frame, rest = {"origin": "lower", "extent": (-across, across, -up, up)}, fit["image"] - fit["galaxy"]
+    frame: dict[str, Any] = {"origin": "lower", "extent": (-across, across, -up, up)}
+    rest = fit["image"] - fit["galaxy"]
     for pair, planes in (
         (grid[:2], (fit["image"], fit["galaxy"])),
         (grid[2:4], (np.ma.array(rest, mask=fit["mask"]), fit["arcs"])),
@@ -41,8 +45,6 @@ def plot_analysis(title: str, fit: Arrays, sensitivity: SensitivityMap | None) -
     if "convergence" in fit:
         figure.colorbar(grid[6].imshow(fit["convergence"], "PuOr_r", CenteredNorm(), **frame), shrink=0.8)
         grid[6].plot(*(fit["centre"] + fit["offset"]), "k+" if is_detection(fit) else "C7+", ms=9)
-        verdict = "a detection" if is_detection(fit) else "no detection"
-        title += f": Δln E = {fit['delta_log_evidence']:.0f}, {verdict}"
     if sensitivity is not None:
         figure.colorbar(sensitivity.draw(grid[7]), label="log$_{10}$ M/M$_\\odot$", extend="max", shrink=0.8)
     for axes in grid:
@@ -50,5 +52,8 @@ def plot_analysis(title: str, fit: Arrays, sensitivity: SensitivityMap | None) -
     edges = (fit["source_centre"][:, None] + np.array([-0.5, 0.5]) * len(fit["source"]) * fit["source_scale"]).tolist()
     grid[5].imshow(fit["source"], "magma", origin="lower", extent=(*edges[0], *edges[1]))
     grid[5].set(xlim=edges[0], ylim=edges[1])
-    figure.suptitle(title, parse_math=False)
+    verdict = str(fit["status"])
+    if verdict == OK:
+        verdict = f"Δln E = {fit['delta_log_evidence']:.0f}, {'a' if is_detection(fit) else 'no'} detection"
+    figure.suptitle(f"{title}: {verdict}", parse_math=False)
     return figure

@@ -116,7 +116,9 @@ def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
     assert row.excess > 1 + 3 * row.excess_error
     assert row.collective_excess == pytest.approx(1, abs=2.5 * row.collective_excess_error)
     assert excess.cold.collective_excess == pytest.approx(excess.cold.excess / single.excess)
-    assert row.scatter_part > 0.3 and abs(row.collective_part) < 2.5 * row.collective_excess_error * (1 + row.scatter_part)
+    assert row.scatter_part > 0.3 and abs(row.collective_part) < 2.5 * row.collective_excess_error * (
+        1 + row.scatter_part
+    )
     assert row.false_positive_part == pytest.approx(2 * 0.004 / row.expected, abs=0.03)
     mu = Exposure.of(maps).expected([function])
     assert -np.expm1(-row.rate_factor * mu).sum() == pytest.approx(row.detected - row.false_positives)

@@ -40,6 +40,10 @@ class Cutout:
         arcs = functional.pad(arcs / rest.unit, [0, columns - width, 0, rows - height])
         return cls(masked, replace(rest, image=rest.image + arcs.float()), surroundings)
 
+    def centred(self, centre: Tensor) -> Self:
+        """A lens galaxy gives the centre. Without one, it is `centre`."""
+        return replace(self, pixels=replace(self.pixels, centre=centre)) if self.pixels.galaxy is None else self
+
     def with_turned_psf(self) -> Self:
         return replace(self, pixels=replace(self.pixels, psf=self.pixels.psf.rot90(1, (1, 2))))
 

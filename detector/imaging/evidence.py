@@ -46,8 +46,8 @@ class SourcePlane:
         cells, count = cutout.cells, supersampling**2
         rays = mass.landing(lens[None], *(axis.flatten() for axis in cells.rays(supersampling)))[0]
         area = cells.side**2 * (cells.root_weight > 0) + 1e-6
-        area, brightness = (values[0].repeat(count).cpu().numpy() for values in (area, cells.brightness))
-        mesh = Mesh.under(rays.mT.cpu().numpy(), area, brightness, nodes)
+        areas, brightness = (values[0].repeat(count).cpu().numpy() for values in (area, cells.brightness))
+        mesh = Mesh.under(rays.mT.cpu().numpy(), areas, brightness, nodes)
         return cls(cutout, mesh, form, supersampling, rays.unflatten(1, (count, -1)).mean(1))
 
     @cached_property
@@ -101,6 +101,11 @@ class Solution:
     @property
     def offset(self) -> Tensor:
         return (self.parameters - self.mass.mean) / self.mass.width
+
+    @property
+    def misfit(self) -> float:
+        """χ² per cell."""
+        return float(self.projection.residual.square().sum() / len(self.plane.share))
 
     @property
     def strain(self) -> float:

@@ -60,9 +60,9 @@ def fit_cutout(observation: Observation, hints: Hints, config: ModelSettings) ->
         surroundings = first.surroundings
         for place in blobs:
             surroundings = surroundings.with_neighbour(first.pixels, place)
-        first = _centred(Cutout.of(observation, surroundings), first.pixels.centre)
+        first = Cutout.of(observation, surroundings).centred(first.pixels.centre)
         best = _raced(first, config)
-    cutout = _centred(Cutout.of(observation, first.surroundings, best.arcs * first.pixels.unit), first.pixels.centre)
+    cutout = Cutout.of(observation, first.surroundings, best.arcs * first.pixels.unit).centred(first.pixels.centre)
     best = remeshed(replace(best, plane=replace(best.plane, supersampling=config.supersampling)), cutout)
     if config.multipoles:
         mass, lens = best.mass.with_multipoles(config.multipoles, best.parameters)
@@ -92,11 +92,6 @@ def _unlensed_peaks(solution: Solution) -> list[tuple[float, float]]:
     return [(x, y) for x, y in peaks[(found > 10) & (share > 0.6)].tolist()]
 
 
-def _centred(cutout: Cutout, centre: Tensor) -> Cutout:
-    """A lens galaxy gives the centre. Without one, it is `centre`."""
-    return replace(cutout, pixels=replace(cutout.pixels, centre=centre)) if cutout.pixels.galaxy is None else cutout
-
-
 def _blind_cutout(observation: Observation, hints: Hints) -> Cutout:
     pixels, scale = Pixels.of(observation), float(observation.pixel_scale)
     if hints.centre is not None:
@@ -104,7 +99,7 @@ def _blind_cutout(observation: Observation, hints: Hints) -> Cutout:
     surroundings = Surroundings.of(pixels, hints.einstein_radius and hints.einstein_radius / scale)
     if hints.satellite is not None:
         surroundings = surroundings.with_neighbour(pixels, hints.satellite)
-    return _centred(Cutout.of(observation, surroundings), pixels.centre)
+    return Cutout.of(observation, surroundings).centred(pixels.centre)
 
 
 def _raced(cutout: Cutout, config: ModelSettings) -> Solution:
