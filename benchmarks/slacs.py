@@ -23,8 +23,8 @@ DATA = Path(os.environ["SIMLENS_DATA"]).absolute()
 SLACS = DATA / "slacs" / "lenses.csv"
 
 
-def table(name, row):
-    write_table(path := scratch("slacs-tables").path / f"{name}.csv", list(row), [row])
+def table(name, *rows):
+    write_table(path := scratch("slacs-tables").path / f"{name}.csv", list(rows[0]), rows)
     return path
 
 
@@ -34,14 +34,14 @@ def search(worker):
         return
     files = {"file": "data", "noise": "noise_map", "psf": "psf", "mask": "mask_extra_galaxies"}
     row = {column: DATA / "j0946_second_reduction" / f"{stem}.fits" for column, stem in files.items()}
-    row |= {"name": "J0946+1006", "z_lens": 0.222, "z_source": 0.609, "pixel_scale": 0.05}
-    shutil.copy(imaging(input=table("second", row), out=scratch("slacs-second").path), FOLDER / "j0946_second.csv")
+    row |= {"z_lens": 0.222, "z_source": 0.609, "pixel_scale": 0.05}
+    both = table("second", row | {"name": "its own mask"}, row | {"name": "automatic mask", "mask": None})
+    shutil.copy(imaging(input=both, out=scratch("slacs-second").path), FOLDER / "j0946_second.csv")
     shutil.copy(folder / "imaging.csv", FOLDER / "slacs_imaging.csv")
 
     rows = [{column: row.label(column) for column in row.columns} for row in read_table(folder / "imaging.csv", [])]
     published = {"log_subhalo_mass": np.log10(3.51e9), "log_subhalo_mass_error": 0.15 / 3.51 / np.log(10)}
-    write_table(papers := scratch("slacs-tables").path / "papers.csv", list(rows[0]), [row | published for row in rows])
-    results = {}
+    papers, results = table("papers", *(row | published for row in rows)), {}
     for name, detections, heaviest in (("ours", folder / "imaging.csv", 4e10), ("paper_limits", papers, 4e9)):
         keys = {"sensitivity": folder / "sensitivity.fits", "detections": detections, "heaviest": heaviest}
         result = posterior(**keys, mass_function="power_law", out=scratch(f"slacs-power-law-{name}").path)
