@@ -132,7 +132,7 @@ def _refit(sample, lenses):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=("screen", "command", "refits"))
-    parser.add_argument("--seed", type=int, default=31)
+    parser.add_argument("--seed", type=int, default=32)
     options = parser.parse_args()
     with torch.no_grad():
         globals()[options.part](options.seed)

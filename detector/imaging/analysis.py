@@ -1,6 +1,7 @@
 """All of gravitational imaging for one image, as plain numbers and pictures that can be stored."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ import torch
 from pydantic import Field
 
 from detector.detections import OK
+from detector.imaging.corrections import Corrections
 from detector.imaging.description import describe
 from detector.imaging.evidence import LOG_STRENGTHS, Solution
 from detector.imaging.mass import KINDS
@@ -26,6 +28,7 @@ _SMALLEST, _LEAST_AREA = 32, 0.5
 """Pixels on a side, and arcsec² of the searched region."""
 _MOST_STRAIN, _LARGEST_SOURCE = 80.0, 0.7
 """χ² of the lens under its prior, and the source's rms size in Einstein radii."""
+_NO_HINTS = Hints()
 
 
 @settings
@@ -40,7 +43,7 @@ class AnalysisSettings(ModelSettings):
 def analyse(
     observation: Observation,
     config: AnalysisSettings,
-    hints: Hints | None = None,
+    hints: Hints = _NO_HINTS,
     until: Depth = "search",
     seed: int = 0,
     cache: Cache = lambda name, compute: compute(),
@@ -49,7 +52,10 @@ def analyse(
     if min(observation.image.shape[1:]) < _SMALLEST:
         return {"status": np.array("image_too_small")}
     try:
-        smooth, first = fit_cutout(observation, hints or Hints(), config)
+        smooth, first = fit_cutout(observation, hints, config)
+        if hints.einstein_radius is None and _is_no_lens(smooth):
+            # Too small a lens leaves a ring for its source, so the arcs' own radius is the next thing to try.
+            smooth, first = fit_cutout(observation, replace(hints, einstein_radius=_arc_radius(smooth)), config)
         searched = region(smooth)
         found = describe(smooth, observation) | {"region": searched, "status": _status(smooth, searched)}
         if until != "model" and found["status"] in (OK, "poor_fit"):
@@ -58,21 +64,31 @@ def analyse(
             if until == "search":
                 sample = partial(confirm, live_points=config.live_points, seed=seed, cache=cache)
                 chosen = sample if config.evidence == "nested" else None
-                found |= judge(search(smooth, scans), first, searched, observation, chosen)
+                found["convergence"] = Corrections.over(smooth, searched).convergence()
+                found |= judge(search(smooth, scans, found["convergence"]), first, searched, observation, chosen)
     except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
         return {"status": np.array("fit_failed")}
     return {key: np.asarray(value) for key, value in found.items()}
 
 
-def _status(solution: Solution, searched: np.ndarray) -> str:
+def _is_no_lens(solution: Solution) -> bool:
     plane = solution.plane
     offset = plane.reference - (plane.reference @ plane.share)[:, None]
+    size = (offset.square().sum(0) @ plane.share).sqrt() / solution.parameters[0].exp()
+    return solution.strain > _MOST_STRAIN or bool(size > _LARGEST_SOURCE)
+
+
+def _arc_radius(solution: Solution) -> float:
+    cells, (x, y) = solution.cutout.cells, solution.parameters[4:6]
+    return float((cells.x - x).hypot(cells.y - y)[0] @ solution.plane.share) * solution.cutout.pixel_scale
+
+
+def _status(solution: Solution, searched: np.ndarray) -> str:
     faults = {
         "fit_failed": not math.isfinite(solution.log_evidence),
         "signal_to_noise_too_low": searched.sum() * solution.cutout.pixel_scale**2 < _LEAST_AREA,
         "regularisation_at_limit": min(abs(solution.log_strength - limit) for limit in LOG_STRENGTHS) < 0.5,
-        "not_a_lens": solution.strain > _MOST_STRAIN
-        or (offset.square().sum(0) @ plane.share).sqrt() > _LARGEST_SOURCE * solution.parameters[0].exp(),
+        "not_a_lens": _is_no_lens(solution),
         "poor_fit": solution.misfit > POOR_FIT,
     }
     return next((name for name, fault in faults.items() if fault), OK)

@@ -95,10 +95,11 @@ class Comparison:
         return Comparison(smooth, clumpy, self.area)
 
 
-def search(smooth: Solution, scans: Sequence[Scan]) -> dict[str, Comparison]:
+def search(smooth: Solution, scans: Sequence[Scan], convergence: np.ndarray) -> dict[str, Comparison]:
     """The best subhalo of each scan's profile. If any is worth checking, all are fits to that one.
 
-    Fits start in the scanned region, but are free to end near a neighbour, so that they can be flagged.
+    Fits start in the scanned region, from the scans and from the `convergence` of the potential corrections,
+    but are free to end near a neighbour, so that they can be flagged.
     """
     searched = ~np.isnan(scans[0].found[0])
     allowed = searched | near_neighbour(smooth, *smooth.cutout.grid)
@@ -118,7 +119,8 @@ def search(smooth: Solution, scans: Sequence[Scan]) -> dict[str, Comparison]:
         return max(rivals, key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
 
     for scan in scans:
-        results[scan.profile] = best_of(clumpy(smooth, scan.profile, at).optimised() for at in _starts(smooth, scan))
+        starts = _starts(smooth, scan) + ([_lead(smooth, scan, convergence)] if scan.profile == "pseudo_jaffe" else [])
+        results[scan.profile] = best_of(clumpy(smooth, scan.profile, start).optimised() for start in starts)
     best = best_of(one.clumpy for one in results.values())
     if best.delta_log_evidence > WORTH_CHECKING or smooth.strain > ODD_LENS:
         rival = best_of(map(raced, clumpy_race(smooth))).clumpy
@@ -144,6 +146,13 @@ def _starts(smooth: Solution, scan: Scan) -> list[Tensor]:
         starts.append(smooth.parameters.new_tensor([LOG_MASSES[scan.profile][mass] + np.log10(factor[best]), *place]))
         gain[:, np.hypot(x - place[0], y - place[1]) * smooth.cutout.pixel_scale < _APART] = -np.inf
     return starts
+
+
+def _lead(smooth: Solution, scan: Scan, convergence: np.ndarray) -> Tensor:
+    """The peak of the potential corrections. They still see a halo whose linear signal the source has absorbed."""
+    pixel = np.unravel_index(np.where(np.isnan(scan.found[0]), -np.inf, convergence).argmax(), convergence.shape)
+    log_mass = min(scan.lightest(smooth.cutout.pixel_scale)[pixel], 10.2)
+    return smooth.parameters.new_tensor([log_mass, *(axis[pixel] for axis in smooth.cutout.grid)])
 
 
 def _fair(first: Comparison) -> Comparison:

@@ -43,7 +43,6 @@ def judge(
             **_measure(halo, first if is_strong else None, observation),
             "log_subhalo_mass_nfw": float(candidates["nfw"].halo[0]),
             "near_neighbour": halo.is_near_neighbour,
-            "convergence": corrections.convergence(),
         },
     )
     if best.delta_log_evidence > WORTH_CHECKING:
