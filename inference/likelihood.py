@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import logsumexp, ndtr
+from scipy.special import logsumexp
 
-from inference.models import MODELS, f_sub_edges, f_sub_nodes
+from inference.models import MODELS, f_sub_nodes
 from inference.rate_factor import RateFactor
 from sensitivity.maps import Exposure
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
@@ -90,24 +90,11 @@ class Survey:
         return total
 
     def _with_factor(self, f_sub: float | None, factor: RateFactor) -> np.ndarray:
-        """f_sub and the log-normal E enter only as their product, so one row of nodes serves all bins."""
-        edges = f_sub_edges(f_sub)
-        width = np.sqrt(np.log1p((factor.error / factor.mean) ** 2))[:, None] + 1e-9
-        bounds = np.log(edges * factor.at(edges)) - width**2 / 2
-        low, high = bounds.min(1) - 6 * width[:, 0], bounds.max(1) + 6 * width[:, 0]
-        count = (40 if f_sub else 240) + math.ceil((high - low).max() * math.sqrt(self.detections))
-        cuts = np.linspace(low, high, count + 1, axis=1)
-        nodes = (cuts[:, 1:] + cuts[:, :-1]) / 2
-        if f_sub is None:
-            # Averaging a bin's edge over a cell keeps the weights exact where E has no error.
-            blur = np.hypot(width, np.diff(cuts[:, :2]) / math.sqrt(12))[..., None]
-            weight = np.abs(np.diff(ndtr((nodes[:, None] - bounds[..., None]) / blur), axis=1)) + 1e-300
-        else:
-            weight = np.exp(-(((nodes - bounds[:, :1]) / width) ** 2) / 2)[:, None]
-        each = self._of_verdicts(self._counts, np.exp(nodes))
+        amplitudes, weight = factor.quadrature(f_sub, math.ceil(math.sqrt(self.detections)))
+        each = self._of_verdicts(self._counts, amplitudes)
         peak = np.maximum(each.max(1, keepdims=True), -1e300)
         with np.errstate(divide="ignore"):
-            return peak + np.log((weight @ np.exp(each - peak)[..., None])[..., 0] / weight.sum(2))
+            return peak + np.log((weight @ np.exp(each - peak)[..., None])[..., 0])
 
     def _with_pseudo_masses(self, f_sub: float | None, term: PseudoMassFunction) -> np.ndarray:
         nodes = f_sub_nodes(f_sub, self.detections)

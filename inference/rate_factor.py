@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import ndtr
 
-from inference.models import LOG_M_HM, MODELS
+from inference.models import LOG_M_HM, MODELS, f_sub_edges
 from sensitivity.excess import Excess
 
 _COLD = 5.0
@@ -34,6 +35,9 @@ class RateFactor:
     error: np.ndarray
     f_subs: tuple[float, ...] = (0.01,)
     shifts: tuple[float, ...] = (0.0,)
+    _quadratures: dict[tuple[float | None, int], tuple[np.ndarray, np.ndarray]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @classmethod
     def one(cls) -> Self:
@@ -62,6 +66,32 @@ class RateFactor:
         """[models, len(f_sub)]. It is constant beyond the f_sub that were measured."""
         shift = np.interp(np.log(f_sub), np.log(self.f_subs), self.shifts)
         return np.maximum(self.mean[:, None] + np.outer(_POWER / _POWER[0], shift), 0.05)
+
+    def quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
+        """Nodes of f_sub × E, [models, n], and their weights in each bin of f_sub, [models, bins, n].
+
+        E is log-normal. The likelihood sees only the product, so one row of nodes serves all bins. They lie close
+        enough for a peak whose width in the logarithm is 1 / `sharpness`.
+        """
+        key = f_sub, 8 * math.ceil(sharpness / 8)
+        if key not in self._quadratures:
+            self._quadratures[key] = self._quadrature(*key)
+        return self._quadratures[key]
+
+    def _quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
+        edges = f_sub_edges(f_sub)
+        width = np.sqrt(np.log1p((self.error / self.mean) ** 2))[:, None] + 1e-9
+        bounds = np.log(edges * self.at(edges)) - width**2 / 2
+        low, high = bounds.min(1) - 6 * width[:, 0], bounds.max(1) + 6 * width[:, 0]
+        cuts = np.linspace(low, high, (41 if f_sub else 201) + math.ceil((high - low).max() * sharpness), axis=1)
+        nodes = (cuts[:, 1:] + cuts[:, :-1]) / 2
+        if f_sub is None:
+            # Averaging a bin's edge over a cell keeps the weights exact where E has no error.
+            blur = np.hypot(width, np.diff(cuts[:, :2]) / math.sqrt(12))[..., None]
+            weight = np.abs(np.diff(ndtr((nodes[:, None] - bounds[..., None]) / blur), axis=1)) + 1e-300
+        else:
+            weight = np.exp(-(((nodes - bounds[:, :1]) / width) ** 2) / 2)[:, None]
+        return np.exp(nodes), weight / weight.sum(2, keepdims=True)
 
 
 def _regression(points: Sequence[Measured]) -> tuple[np.ndarray, np.ndarray]:

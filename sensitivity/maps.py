@@ -39,6 +39,7 @@ _OPTIONAL = {
     "MASSDARK": "[Msun] of dark matter in that region",
 }
 _COMMENTS = {"PIXSCALE": "[arcsec]", "THETA_E": "[arcsec]", "MASS2TE": "[Msun] within 2 THETA_E", **_OPTIONAL}
+_READ = {"EXTNAME", "FORMATV", *_COMMENTS}
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Exposure:
 
     def above(self, mass_functions: Sequence[MassFunction], margins: np.ndarray) -> np.ndarray:
         """[mass functions, lenses, margins]: haloes more than each margin, in dex, above the map where they lie."""
-        return self.mass_by_threshold @ np.stack([one.above(_NODES[:, None] + margins) for one in mass_functions])
+        counts = np.stack([one.above(_NODES[:, None] + margins) for one in mass_functions])
+        return np.tensordot(self.mass_by_threshold, counts, (1, 1)).swapaxes(0, 1)
 
     def column(self, keyword: str) -> np.ndarray:
         """A numerical keyword for each lens; 0 where it is absent."""
@@ -158,13 +160,15 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
         for hdu in hdus:
             if not hdu.is_image or not hdu.shape:
                 continue
-            header, where, found = hdu.header, f"{path}[{hdu.name}]", True
+            log_mass, unnamed, where, found = np.array(hdu.data, float), hdu.name, f"{path}[{hdu.name}]", True
+            header = {card.keyword: card.value for card in hdu.header.cards if card.keyword in _READ}
+            # astropy keeps every extension that it has read, which 100,000 maps cannot afford.
+            del hdu.data
+            hdu.header.clear()
             check_format(path, KIND, FORMAT_VERSION, KIND, header.get("FORMATV", FORMAT_VERSION))
             scale, radius, mass = (header.get(keyword) for keyword in ("PIXSCALE", "THETA_E", "MASS2TE"))
             if not all(isinstance(value, int | float) and value > 0 for value in (scale, radius, mass)):
                 raise InputError(f"{where} needs positive numbers in the headers PIXSCALE, THETA_E and MASS2TE.")
-            log_mass = np.array(hdu.data, float)
-            del hdu.data
             if log_mass.ndim != 2 or ((log_mass <= 0) | (np.isfinite(log_mass) & (log_mass > 20))).any():
                 raise InputError(
                     f"{where} must be an image of log10 solar masses, with +inf where nothing is detectable."
@@ -172,7 +176,7 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
             if not isinstance(rate := header.get("FPRATE", 0), int | float) or not 0 <= rate < 1:
                 raise InputError(f"{where}: FPRATE must be a rate from 0 to below 1.")
             extra = {keyword: header[keyword] for keyword in _OPTIONAL if keyword in header}
-            yield SensitivityMap(unquote(str(header.get("EXTNAME", hdu.name))), log_mass, scale, radius, mass, extra)
+            yield SensitivityMap(unquote(str(header.get("EXTNAME", unnamed))), log_mass, scale, radius, mass, extra)
     if not found:
         raise InputError(f"{path} holds no maps.")
 

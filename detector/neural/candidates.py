@@ -18,7 +18,10 @@ from simlens.observation import Observation
 @torch.no_grad()
 def plot_candidates(detector: NeuralDetector, candidates: Sequence[tuple[str, Observation]]) -> Figure:
     """A row for each titled batch of one: image, smooth model, residual and the matched filter's significance."""
-    figure = Figure(figsize=(12, 2.6 * len(candidates)), layout="constrained")
+    # Fixed margins: laying out so many colour bars automatically would take longer than scoring 200 images.
+    height = 2.6 * len(candidates) + 0.5
+    figure = Figure(figsize=(12, height))
+    figure.subplots_adjust(0.04, 0.55 / height, 0.98, 1 - 0.3 / height, 0.22, 0.25)
     for panels, (title, observation) in zip(
         figure.subplots(len(candidates), 4, squeeze=False), candidates, strict=True
     ):
