@@ -4,6 +4,8 @@ check       30,000 lenses under the conditions of the model's ideal calibration
 multipoles  3,000 for each level and shape of multipole
 real        2,000 with the systematics, at the real threshold
 neighbours  500 of those with a bright galaxy on or near the arcs, which no calibration holds
+
+real_masked and neighbours_masked first mask foreign light, as `simlens detect` does for raw cutouts.
 """
 
 import argparse
@@ -12,6 +14,7 @@ from functools import partial
 import numpy as np
 from records import record, scratch
 
+from detector.detect import score_cutouts
 from detector.neural.detector import NeuralDetector
 from detector.neural.supply import BLOCK, real_conditions, with_neighbours
 from simlens import MockGenerator, load_library
@@ -27,14 +30,13 @@ def verdicts(detector, sky, case, rows):
         sky = sky | real_conditions(Systematics(**config["systematics"]), rows.start // BLOCK)
     generator = MockGenerator(subhaloes="none", instrument=config["instrument"], population=config["population"], **sky)
     mocks = generator(rows)
-    if case == "neighbours":
-        mocks = with_neighbours(mocks, generator, 1)
-    found = detector(mocks.observation)
+    observation = (with_neighbours(mocks, generator, 1) if case.startswith("neighbours") else mocks).observation
+    found = score_cutouts(detector, observation) if case.endswith("_masked") else detector(observation)
     return {"detected": found.detected, "score": found.score, "galaxy": mocks.scene.source.galaxy.numpy()}
 
 
 def measure(name, library, case, count, multipoles=None, shape="circular"):
-    detector = NeuralDetector(name, conditions="real" if case in ("real", "neighbours") else "ideal")
+    detector = NeuralDetector(name, conditions="ideal" if case in ("check", "multipoles") else "real")
     level = detector.model.fit.multipoles if multipoles is None else multipoles
     sky = {"library": library, "seed": SEED, "multipoles": level, "multipole_shape": shape}
     # The check's first lenses are also the table's cell for the model's own multipoles.
@@ -71,4 +73,4 @@ if __name__ == "__main__":
             for level, shape in CELLS:
                 run(case, 3000, level, shape)
         else:
-            run(case, {"check": 30_000, "real": 2000, "neighbours": 500}[case])
+            run(case, {"check": 30_000, "real": 2000, "neighbours": 500}[case.removesuffix("_masked")])

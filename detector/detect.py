@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from detector.detection_table import write_detections
-from detector.detections import Detections, Detector
+from detector.detections import OK, Detections, Detector
 from detector.fit.neighbours import without_neighbours
 from detector.neural.candidates import plot_candidates
 from detector.neural.detector import REAL_MULTIPOLES, NeuralDetector, ThresholdSettings, suited_model
@@ -101,6 +101,17 @@ def suited_to_table(rows: Sequence[LensRow]) -> str:
     return "m2"
 
 
+def score_cutouts(detector: Detector, observation: Observation) -> Detections:
+    """With foreign light masked. The mask now and then takes a true image, so one that gets no score loses it again."""
+    masked = Observation.join([without_neighbours(one) for one in observation.split(1)])
+    found, changed = asdict(detector(masked)), (masked.mask != observation.mask).flatten(1).any(1).cpu().numpy()
+    if again := np.flatnonzero(changed & (found["status"] != OK)).tolist():
+        found["status"] = found["status"].astype(object)
+        for key, values in asdict(detector(observation[again])).items():
+            found[key][again] = values
+    return Detections(**found)
+
+
 def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:
     """Adjacent rows of one shape are scored together."""
     score, x, y = np.full((3, len(rows)), np.nan)
@@ -109,13 +120,13 @@ def _score_rows(rows: Sequence[LensRow], detector: Detector) -> Arrays:
     def loaded() -> Iterator[tuple[int, Observation]]:
         for i, row in enumerate(rows):
             try:
-                yield i, without_neighbours(row.load())
+                yield i, row.load()
             except InputError as error:
                 result["status"][i] = f"bad_input: {error}"
 
     for (_, height, width, *_), alike in groupby(loaded(), lambda pair: (*pair[1].image.shape, *pair[1].psf.shape)):
         while batch := dict(islice(alike, max(1, PIXELS_PER_SHARD // (height * width)))):
-            for key, values in asdict(detector(Observation.join(list(batch.values())))).items():
+            for key, values in asdict(score_cutouts(detector, Observation.join(list(batch.values())))).items():
                 result[key][list(batch)] = values
     labels = {
         "name": [row.name for row in rows],
