@@ -2,7 +2,7 @@
 #
 #   simlens posterior sensitivity=sensitivity.fits detections=detections.csv
 #   simlens posterior sensitivity=sensitivity.fits detections=detections.csv excess=excess.csv f_sub=0.01
-#   simlens posterior sensitivity=sensitivity.fits detections=imaging.csv mass_function=power_law
+#   simlens posterior sensitivity=imaging/sensitivity.fits detections=imaging/imaging.csv mass_function=power_law
 #
 #   excess=FILE                 the measured excess as the population term
 #   pseudo_mass_function=FILE   the paper's population term instead

@@ -40,7 +40,6 @@ def run_table(run: Run, lenses: Table, config: ExcessSettings) -> dict[str, Any]
         store_maps(run, maps)
         summary = describe_maps(maps, config.f_sub)
     else:
-        store_imaging(run, rows, fits, imaging, "pseudo_jaffe")
         detector, described = lenses.detector, lenses.detector.summary()
         found = run.gather("verdicts", len(first), 1, partial(_verdict, detector, list(first.values())))
         labels = {"name": np.array(list(first)), "band": np.array([rows[i].band for i in lenses.first_rows])}
@@ -49,6 +48,7 @@ def run_table(run: Run, lenses: Table, config: ExcessSettings) -> dict[str, Any]
         judged = zip(first.items(), found["status"], strict=True)
         sample = lenses.fitted({name: fit | {"status": status} for (name, fit), status in judged})
         findings = run_trials(run, sample, detector, make_maps(run, sample, detector, config), config)
+        store_imaging(run, rows, fits, imaging, "pseudo_jaffe")
         maps, excess, summary = findings.maps, findings.excess, findings.summary()
         factor = RateFactor.of(excess)
 

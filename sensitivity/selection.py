@@ -128,5 +128,5 @@ def usable_fits(fits: dict[str, Arrays]) -> dict[str, Arrays]:
     usable = {name: fit for name, fit in fits.items() if fit["status"] == OK}
     if not usable:
         name, fit = next(iter(fits.items()))
-        raise InputError(f"No lens can be used ({name}: {fit['status']}).")
+        raise InputError(f"No lens can be used ({name}: {fit['status']}). `simlens imaging` draws each one.")
     return usable

@@ -12,6 +12,7 @@ import yaml
 from astropy.io import fits
 from simlens.scripts.cli import COMMANDS, main
 
+from inference.forecast import forecast
 from simlens import Catalogue, load_library
 from simlens.settings import parse
 from simlens.tables import read_table
@@ -46,6 +47,10 @@ def test_every_documented_command_composes_into_valid_settings(simlens, monkeypa
     module, name = import_module(COMMANDS[command][0]), COMMANDS[command][1]
     monkeypatch.setattr(module, command, lambda **keys: type(parse(getattr(module, name), keys)).__name__)
     assert simlens(command, *arguments)[-1] == name
+
+
+def test_python_and_the_command_line_share_their_default_folder(simlens):
+    assert simlens("forecast", "lenses=10") == [str(forecast(lenses=10))]
 
 
 def test_help_loads_no_heavy_library():

@@ -13,7 +13,8 @@ from scipy import stats
 
 import simlens
 from detector.fit.delaunay import Form, Mesh
-from detector.imaging.evidence import Solution, SourcePlane
+from detector.imaging.analysis import _status
+from detector.imaging.evidence import LOG_STRENGTHS, Solution, SourcePlane
 from detector.imaging.mass import KINDS, deprojected
 from detector.imaging.nested import confirm
 from detector.imaging.search import Comparison
@@ -64,6 +65,12 @@ def test_the_gradient_is_the_derivative_of_the_evidence(solution):
     steps = 1e-6 * torch.eye(8, device=off.parameters.device)
     differences = [(off.moved(step).log_posterior - off.moved(-step).log_posterior) / 2e-6 for step in steps]
     np.testing.assert_allclose(off.uphill.cpu(), differences, rtol=0.02, atol=0.01 * np.abs(differences).max())
+
+
+def test_an_optimum_on_the_edge_of_the_regularisations_range_is_flagged(solution):
+    everywhere = np.ones(solution.cutout.pixels.shape, bool)
+    assert _status(replace(solution, log_strength=LOG_STRENGTHS[1]), everywhere) == "regularisation_at_limit"
+    assert _status(solution, everywhere) != "regularisation_at_limit"
 
 
 def test_nested_sampling_agrees_with_laplace_and_replays_from_its_cache(solution):
