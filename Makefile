@@ -7,7 +7,7 @@ run: $(VENV)/.installed
 	$(VENV)/bin/simlens run
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/pytest
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check .

@@ -41,9 +41,7 @@ def documented_commands():
 
 @pytest.mark.parametrize("line", documented_commands())
 def test_every_documented_command_composes_into_valid_settings(simlens, monkeypatch, line):
-    command, *arguments = (
-        word.replace("submitit_slurm", "basic") for word in shlex.split(line) if "hydra.launcher." not in word
-    )
+    command, *arguments = (word for word in shlex.split(line) if not word.startswith("hydra"))
     module, name = import_module(COMMANDS[command][0]), COMMANDS[command][1]
     monkeypatch.setattr(module, command, lambda **keys: type(parse(getattr(module, name), keys)).__name__)
     assert simlens(command, *arguments)[-1] == name

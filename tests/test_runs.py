@@ -10,9 +10,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 
 from detector.detect import detect
+from detector.neural.detector import NeuralDetector
 from sensitivity.commands import excess, sensitivity
+from simlens import MockGenerator
 from simlens.commands import mock
 
 SMALL = {"instrument": "euclid_vis", "multipoles": 0.01, "lenses": 2, "calls": 15}
@@ -56,6 +59,16 @@ def test_workers_share_the_shards_and_merge_them(job, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda worker: command(**keys, out=tmp_path, worker=worker), range(2))
     assert first == second and first.read_bytes() == unbroken
+
+
+def test_a_score_is_the_same_on_one_core_and_on_two():
+    observation, detector, scores = MockGenerator(subhaloes="none")(40).observation, NeuralDetector("m1"), []
+    before = torch.get_num_threads()
+    for cores in (1, 2):
+        torch.set_num_threads(cores)
+        scores.append(detector(observation).score)
+    torch.set_num_threads(before)
+    assert np.nanmedian(np.abs(scores[0] - scores[1])) < 0.01
 
 
 def test_a_lost_shard_is_made_again(tmp_path):
