@@ -48,13 +48,14 @@ def sensitivities(axes):
         axes.semilogy(MASSES[40:], reach(maps[model], MASSES[40:]), f"C{colour}", label=model)
         axes.plot([9, 10, 11], PAPER_REACH[model], f"C{colour}x", label="Paper" if model == "m3" else None)
         lightest = min(np.nanmin(one.log_mass) for one in maps[model])
-        print(f"Table 1, {model}: {lightest:.2f}", (100 * reach(maps[model], np.array([9, 10, 11]))).round(2))
+        print(f"Table 1, {model}: {lightest:.2f}. Its unrounded reach is in results/hidden_population_{model}.json.")
     axes.set(xlabel=MASS_LABEL, ylabel="Share of the area", ylim=(1e-5, 1), title="Fig. 2: sensitivity")
 
 
 def excess(axes):
     excesses["m1"].draw(axes)
     axes.plot([5.5, *np.arange(6, 11.1, 0.5)], PAPER_EXCESS, "kx", label="Paper")
+    axes.set_ylim(0.95, 1.9)
     axes.set_title("Table 2: m1's excess")
     for row, paper in zip(excesses["m1"].by_half_mode_mass, PAPER_EXCESS, strict=True):
         count = exposures["m1"].host_mass.mean() * MassFunction(0.01, row.log_m_hm).above()
@@ -73,7 +74,7 @@ def cutoffs(axes, model):
     points = np.array([(row.log_m_cutoff or 6, row.detected, row.detected_error) for row in rows]).T
     axes.errorbar(*points, fmt="o", capsize=3, label="Detected")
     axes.set(xlabel="log$_{10}$ of the cutoff", ylabel="Detections in 100 lenses", title=f"Figs 4 and 7: {model}")
-    print(f"Table 3, {model}:", {key: np.round(value, 4).tolist() for key, value in pseudos[model].summary().items()})
+    print(f"Table 3, {model}:", pseudos[model].summary())
 
 
 def pseudo_masses(upper, lower):
@@ -125,6 +126,8 @@ if __name__ == "__main__":
         ylabel="Detected / expected",
         title="The CDM excess against f$_\\mathrm{sub}$",
     )
+    grid[2, 2].set_xticks([0.003, 0.01, 0.03], ["0.003", "0.01", "0.03"])
+    grid[2, 2].minorticks_off()
     odds(grid[3, 0], 0)
     odds(grid[3, 1], 10)
     grid[3, 2].remove()
