@@ -2,7 +2,7 @@
 
 screen   200 smooth lenses, through the detector.
 command  10 smooth and 10 injected raw cutouts, through `simlens imaging`, and through the network.
-refits   A subhalo of the mapped mass at random places, then a blind refit: Δln E should come out at the threshold.
+refits   A subhalo at the linear limit, at random places, then a blind refit: Δln E should come out at the threshold.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from detector.detect import detect
 from detector.imaging.detector import ImagingDetector, is_detection
 from detector.imaging.mass import KINDS
 from sensitivity.imaging import imaging
-from sensitivity.imaging_maps import imaging_map
+from sensitivity.imaging_maps import SHORTFALL, imaging_map
 from sensitivity.sample import LensSample
 from simlens.generator import SkySettings
 from simlens.lens_table import write_lens_table
@@ -57,7 +57,7 @@ def screen(seed):
 
 
 def command(seed):
-    """Each subhalo has twice the mass that the lens's map gives at its place."""
+    """Each subhalo has twice the mass of the linear limit at its place."""
     systematics = Systematics(noise_correlation=0.2, psf_variation=0.05, psf_error=0.02, galaxy_structure=0.05)
     sky = SkySettings(
         seed=seed, population=BRIGHT, lens_light="present", systematics=systematics, haloes=KINDS["pseudo_jaffe"]
@@ -107,7 +107,7 @@ def refits(seed):
 
 
 def _places(sample, lens, random, count):
-    """[count, 3] the map's log mass, x and y, at random among its most sensitive quarter."""
+    """[count, 3] the linear limit's log mass, x and y, at random among its most sensitive quarter."""
     detector = ImagingDetector()
     fit = detector.analyse(sample.observe(sample.scene[lens], [(sample.seed, lens, 0)]), "scan")
     one = imaging_map("", fit, "pseudo_jaffe", detector, None)
@@ -116,7 +116,7 @@ def _places(sample, lens, random, count):
     )
     offsets = (pixels[:, ::-1] - len(one.log_mass) // 2) * one.pixel_scale
     return np.column_stack(
-        [one.log_mass[*pixels.T], offsets + np.array([one.header["XCENTRE"], one.header["YCENTRE"]])]
+        [one.log_mass[*pixels.T] - SHORTFALL, offsets + np.array([one.header["XCENTRE"], one.header["YCENTRE"]])]
     )
 
 

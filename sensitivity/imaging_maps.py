@@ -19,6 +19,9 @@ from simlens.ray_tracing import de_vaucouleurs
 from simlens.runs import Arrays
 from simlens.subhaloes import Host
 
+SHORTFALL = 0.15
+"""Dex from the linear limit to the mass that blind refits detect half the time: see docs/validation.md."""
+
 
 def imaging_map(name: str, fit: Arrays, profile: str, detector: ImagingDetector, row: LensRow | None) -> SensitivityMap:
     """The map of one analysed image. Without a table's `row`, the lens is a mock and all of its mass is dark."""
@@ -26,7 +29,7 @@ def imaging_map(name: str, fit: Arrays, profile: str, detector: ImagingDetector,
     scene = fitted_scene(fit, cosmos)
     (host,) = Host.all_of(scene, cosmos.hubble_constant)
     x, y, inside = map_grid(host, scale)
-    lightest = np.where(fit["region"], Scan(profile, *fit[f"scan_{profile}"]).lightest(scale), np.nan)
+    lightest = np.where(fit["region"], Scan(profile, *fit[f"scan_{profile}"]).lightest(scale) + SHORTFALL, np.nan)
     places = [axis / scale + (side - 1) / 2 for axis, side in zip((y, x), lightest.shape, strict=True)]
     log_mass = ndimage.map_coordinates(lightest, np.round(places), order=0, cval=np.nan)
     searched = inside & ~np.isnan(log_mass)
