@@ -11,11 +11,12 @@ from functools import partial
 
 import numpy as np
 from records import record, scratch
+from scipy.special import log_expit
 
 from detector.neural.detector import NeuralDetector
 from sensitivity.commands import sensitivity
 from sensitivity.experiments import collect
-from sensitivity.ladder import climb, lightest
+from sensitivity.ladder import LADDER, climb, lightest
 from sensitivity.mapping import map_grid
 from sensitivity.maps import reach, read_maps
 from sensitivity.sample import LensSample
@@ -37,7 +38,8 @@ def ladder():
         one, (x, y, _) = maps[lens], map_grid(sample.hosts[lens], maps[lens].pixel_scale)
         pixels = np.random.default_rng(lens).choice(np.flatnonzero(np.isfinite(one.log_mass)), PIXELS, replace=False)
         job = partial(climb, sample, lens, detector, x.flat[pixels], y.flat[pixels])
-        slow = COLD.above(lightest(scratch("ladder").gather(str(lens), PIXELS, 10, job)["detected"]))
+        detected = scratch("ladder").gather(str(lens), PIXELS, 10, job)["detected"]
+        slow = COLD.above(lightest(detected))
         fast = COLD.above(one.log_mass.flat[pixels])
         error = np.hypot((fast - slow).std() / slow.mean() / np.sqrt(PIXELS), one.header["MUERROR"])
         values = {
@@ -45,7 +47,20 @@ def ladder():
             "fast_over_ladder": round(fast.sum() / slow.sum(), 3),
             "error": round(error, 3),
         }
-        record("map_ladder", {"lens": lens}, values)
+        record("map_ladder", {"lens": lens}, values | {"ladder_bias": round(slow.mean() / deconvolved(detected), 2)})
+
+
+def deconvolved(detected):
+    """The mean count per pixel, from the likeliest distribution of thresholds and width of the completeness curve."""
+    settled = np.pad(detected[:, 1:] & detected[:, :-1], [(0, 0), (1, 0)]).cumsum(1) > 0
+    detected, grid, fits = detected | settled, np.linspace(8, 11.6, 73), []
+    for width in np.arange(0.04, 0.2, 0.01):
+        logit, shares = (LADDER[:, None] - grid) / width, np.full(len(grid), 1 / len(grid))
+        likelihood = np.exp(detected @ log_expit(logit) + ~detected @ log_expit(-logit))
+        for _ in range(100):
+            shares = shares * (likelihood / (likelihood @ shares)[:, None]).mean(0)
+        fits.append((np.log(likelihood @ shares).sum(), shares @ COLD.above(grid)))
+    return max(fits)[1]
 
 
 def plain():
