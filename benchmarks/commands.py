@@ -6,6 +6,7 @@ The Python call's time is that of the command's function within the same process
 import argparse
 import io
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -85,7 +86,7 @@ if __name__ == "__main__":
     if not Path(folder, "found-100000.csv").exists():
         write_inputs(folder)
     for case in parser.parse_args().cases:
-        subprocess.run(["rm", "-rf", case], cwd=folder, check=True)
+        shutil.rmtree(folder / case, ignore_errors=True)
         begun, command = time.perf_counter(), [sys.executable, "-c", TIMED, *shlex.split(CASES[case]), f"out={case}"]
         call, memory = map(float, subprocess.check_output(command, cwd=folder).split()[-2:])
         values = {

@@ -18,7 +18,7 @@ from simlens.observation import Observation
 @torch.no_grad()
 def plot_candidates(detector: NeuralDetector, candidates: Sequence[tuple[str, Observation]]) -> Figure:
     """A row for each titled batch of one: image, smooth model, residual and the matched filter's significance."""
-    # Fixed margins: laying out so many colour bars automatically would take longer than scoring 200 images.
+    # Fixed margins: laying out so many colour bars automatically would triple the time to draw them.
     height = 2.6 * len(candidates) + 0.5
     figure = Figure(figsize=(12, height))
     figure.subplots_adjust(0.04, 0.55 / height, 0.98, 1 - 0.3 / height, 0.22, 0.25)
