@@ -166,7 +166,7 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
             del hdu.data
             hdu.header.clear()
             check_format(path, KIND, FORMAT_VERSION, KIND, header.get("FORMATV", FORMAT_VERSION))
-            scale, radius, mass = (header.get(keyword) for keyword in ("PIXSCALE", "THETA_E", "MASS2TE"))
+            scale, radius, mass = (header.get(keyword, 0) for keyword in ("PIXSCALE", "THETA_E", "MASS2TE"))
             if not all(isinstance(value, int | float) and value > 0 for value in (scale, radius, mass)):
                 raise InputError(f"{where} needs positive numbers in the headers PIXSCALE, THETA_E and MASS2TE.")
             if log_mass.ndim != 2 or ((log_mass <= 0) | (np.isfinite(log_mass) & (log_mass > 20))).any():

@@ -18,7 +18,6 @@ from simlens.sources.build import build_library, builtin_library, load_library
 from simlens.sources.denoise import denoise, fine_noise
 from simlens.sources.fits_input import read_cutouts
 from simlens.sources.fits_stamps import stamp_cutout
-from simlens.sources.library import SourceLibrary
 from simlens.sources.mosaic import mosaic_cutouts
 from simlens.sources.stamp import make_galaxy, resample
 
@@ -86,7 +85,7 @@ def test_bad_libraries_are_refused(tmp_path):
     with pytest.raises(InputError, match="format 2"):
         load_library(path)
     with pytest.raises(InputError, match="Two galaxies are named"):
-        SourceLibrary.join([library, library])
+        replace(library, names=(library.names[0],) * len(library))
     with pytest.raises(InputError, match="test split"):
         replace(library, splits=("train",) * len(library)).indices("test")
 

@@ -64,8 +64,8 @@ def analyse(
             if until == "search":
                 sample = partial(confirm, live_points=config.live_points, seed=seed, cache=cache)
                 chosen = sample if config.evidence == "nested" else None
-                found["convergence"] = Corrections.over(smooth, searched).convergence()
-                found |= judge(search(smooth, scans, found["convergence"]), first, searched, observation, chosen)
+                found["convergence"] = convergence = Corrections.over(smooth, searched).convergence()
+                found |= judge(search(smooth, scans, convergence), first, searched, observation, chosen)
     except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
         return {"status": np.array("fit_failed")}
     return {key: np.asarray(value) for key, value in found.items()}

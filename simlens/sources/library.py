@@ -1,6 +1,5 @@
 """A library of galaxy stamps, ready to be lensed."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, get_args
@@ -74,19 +73,6 @@ class SourceLibrary:
                 "Build it from more galaxies, or include the built-in ones."
             )
         return rows
-
-    @classmethod
-    def join(cls, libraries: Iterable["SourceLibrary"]) -> Self:
-        """One library with the galaxies of all, in order. Each keeps its split."""
-        parts = list(libraries)
-        if not parts:
-            raise InputError("There are no source libraries to join.")
-        return cls(
-            stamps=torch.cat([part.stamps for part in parts]),
-            half_light_radius=torch.cat([part.half_light_radius for part in parts]),
-            names=tuple(name for part in parts for name in part.names),
-            splits=tuple(split for part in parts for split in part.splits),
-        )
 
     def save(self, path: str | Path) -> None:
         """Write an HDF5 file, whole or not at all."""
