@@ -16,7 +16,7 @@ from scipy.special import log_expit
 from detector.neural.detector import NeuralDetector
 from sensitivity.commands import sensitivity
 from sensitivity.experiments import collect
-from sensitivity.ladder import LADDER, climb, lightest
+from sensitivity.ladder import LADDER, climb, lightest, settled
 from sensitivity.mapping import map_grid
 from sensitivity.maps import reach, read_maps
 from sensitivity.sample import LensSample
@@ -52,8 +52,7 @@ def ladder():
 
 def deconvolved(detected):
     """The mean count per pixel, from the likeliest distribution of thresholds and width of the completeness curve."""
-    settled = np.pad(detected[:, 1:] & detected[:, :-1], [(0, 0), (1, 0)]).cumsum(1) > 0
-    detected, grid, fits = detected | settled, np.linspace(8, 11.6, 73), []
+    detected, grid, fits = settled(detected), np.linspace(8, 11.6, 73), []
     for width in np.arange(0.04, 0.2, 0.01):
         logit, shares = (LADDER[:, None] - grid) / width, np.full(len(grid), 1 / len(grid))
         likelihood = np.exp(detected @ log_expit(logit) + ~detected @ log_expit(-logit))

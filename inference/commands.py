@@ -11,7 +11,7 @@ from pydantic import Field
 from detector.detection_table import read_verdicts
 from inference.inputs import check_detector, join, read_rate_factor
 from inference.likelihood import Survey, Term
-from inference.models import F_SUB_PRIOR, LOG_M_HM
+from inference.models import F_SUB_PRIOR, model_index
 from inference.posterior import FORMAT_VERSION, Posterior, plot_posteriors
 from inference.power_law import PowerLawPosterior
 from inference.rate_factor import RateFactor
@@ -120,7 +120,7 @@ def infer(
     best.save(run.path / "posterior.csv", plain)
     if f_sub is None:
         best.save_joint(run.path / "joint_posterior.csv")
-    models = (1 + LOG_M_HM.searchsorted(np.array(_COMPARED) - 1e-6)).tolist()
+    models = [model_index(mass) for mass in _COMPARED]
     cold, *warm = survey.contributions(f_sub or 0.01, term, [0, *models])
     columns = {f"log_odds_1e{mass}_vs_cdm": each - cold for mass, each in zip(_COMPARED, warm, strict=True)}
     labels = {"name": survey.exposure.names, "detected": survey.detected}

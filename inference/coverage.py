@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from inference.likelihood import Survey, Term
-from inference.models import LOG_M_HM
+from inference.models import LOG_M_HM, model_index
 from inference.posterior import Posterior
 from inference.rate_factor import RateFactor
 from sensitivity.excess import Excess
@@ -66,7 +66,7 @@ class HeldOut:
 
     def expected_log_odds(self, term: str, log_m_hm: float) -> tuple[float, float]:
         """For the true one of CDM and `log_m_hm`, averaged over the two, from one image of each lens; and its error."""
-        models, mean, variance = [0, 1 + int(np.abs(LOG_M_HM - log_m_hm).argmin())], 0.0, 0.0
+        models, mean, variance = [0, model_index(log_m_hm)], 0.0, 0.0
         for sign, trials in ((0.5, self.trials[None]), (-0.5, self.trials[log_m_hm])):
             survey = Survey(self.exposure.select(trials.lens), trials.detected, trials.score)
             cold, warm = survey.contributions(trials.experiment.mass_function.f_sub, self.terms[term], models)

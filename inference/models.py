@@ -13,6 +13,11 @@ F_SUB_PRIOR = (1e-3, 1e-1)
 F_SUB_BINS = 40
 
 
+def model_index(log_m_hm: float) -> int:
+    """The place in `MODELS` of the nearest half-mode mass."""
+    return 1 + int(np.abs(LOG_M_HM - log_m_hm).argmin())
+
+
 def f_sub_edges(f_sub: float | None) -> np.ndarray:
     """Bins of equal prior mass. A fixed `f_sub` is one bin without width."""
     return np.geomspace(*F_SUB_PRIOR, F_SUB_BINS + 1) if f_sub is None else np.full(2, f_sub)

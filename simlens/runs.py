@@ -63,15 +63,19 @@ class Run:
 
     def shards(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Iterator[Arrays]:
         """`compute` over items 0 … count − 1, `size` at a time. Finished shards are read back, not redone."""
-        spans = (range(start, min(start + size, count)) for start in range(0, count, size))
-        paths = {self.path / "shards" / f"{name}-{items.start}-{items.stop}.npz": items for items in spans}
+
+        def spans() -> Iterator[tuple[str, range]]:
+            for start in range(0, count, size):
+                items = range(start, min(start + size, count))
+                yield f"{name}-{items.start}-{items.stop}", items
+
         if self.shared_lock is not None:
-            self._share(self.shared_lock, paths, compute)
+            self._share(self.shared_lock, spans, compute)
 
         def stream() -> Iterator[Arrays]:
             with tqdm(total=count, desc=name, unit="", smoothing=0.1) as progress:
-                for path, items in paths.items():
-                    arrays = self.cached(path.stem, partial(compute, items))
+                for shard, items in spans():
+                    arrays = self.cached(shard, partial(compute, items))
                     progress.update(len(items))
                     yield arrays
 
@@ -79,7 +83,7 @@ class Run:
 
     def cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         """One shard: read back if it is finished, and otherwise computed and stored."""
-        path = self.path / "shards" / f"{name}.npz"
+        path = self._shard_path(name)
         if path.exists():
             with np.load(path) as stored:
                 return dict(stored)
@@ -88,16 +92,21 @@ class Run:
             np.savez(scratch, allow_pickle=False, **arrays)
         return arrays
 
-    def _share(self, lock: BaseFileLock, paths: Mapping[Path, range], compute: Callable[[range], Arrays]) -> None:
+    def _shard_path(self, name: str) -> Path:
+        return self.path / "shards" / f"{name}.npz"
+
+    def _share(
+        self, lock: BaseFileLock, spans: Callable[[], Iterator[tuple[str, range]]], compute: Callable[[range], Arrays]
+    ) -> None:
         """Take every shard that no other worker has, then wait for theirs, and take over any whose worker died."""
         summary = self.path / "summary.json"
         lock.release()
         for wait in (False, True):
-            for number, (path, items) in enumerate(paths.items()):
-                if not path.exists():
+            for number, (shard, items) in enumerate(spans()):
+                if not (path := self._shard_path(shard)).exists():
                     with suppress(Timeout), FileLock(self.path / ".claims" / f"{number}", blocking=wait):
                         if not (path.exists() or summary.exists()):
-                            self.cached(path.stem, partial(compute, items))
+                            self.cached(shard, partial(compute, items))
         lock.acquire()
         if summary.exists():
             raise _MergedElsewhere

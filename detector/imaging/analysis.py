@@ -48,7 +48,7 @@ def analyse(
     seed: int = 0,
     cache: Cache = lambda name, compute: compute(),
 ) -> Arrays:
-    """For a batch of one. docs/imaging.md lists the numbers. Unless `status` is "ok", some or all are absent."""
+    """For a batch of one. docs/formats.md lists the numbers. Unless `status` is "ok", some or all are absent."""
     if min(observation.image.shape[1:]) < _SMALLEST:
         return {"status": np.array("image_too_small")}
     try:

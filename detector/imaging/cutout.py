@@ -44,6 +44,10 @@ class Cutout:
         """A lens galaxy gives the centre. Without one, it is `centre`."""
         return replace(self, pixels=replace(self.pixels, centre=centre)) if self.pixels.galaxy is None else self
 
+    def refitted(self, arcs: Tensor) -> Self:
+        """With galaxy and noise measured again without a model of the `arcs`, given in the units of `pixels`."""
+        return self.of(self.observation, self.surroundings, arcs * self.pixels.unit).centred(self.pixels.centre)
+
     def with_turned_psf(self) -> Self:
         return replace(self, pixels=replace(self.pixels, psf=self.pixels.psf.rot90(1, (1, 2))))
 

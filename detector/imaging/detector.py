@@ -24,7 +24,7 @@ from simlens.runs import Arrays, Run
 from simlens.settings import parse
 
 _LEAST_SHARE = 0.25
-"""Of a halo's linear signal that another band must show, within 2σ. A refitted smooth model hides about half."""
+"""Of a halo's linear signal that another band must show, within 2σ. A refitted smooth model hides some."""
 
 
 class ImagingDetector:

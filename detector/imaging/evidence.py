@@ -184,6 +184,11 @@ class Solution:
         pulls = overlaps.new_tensor(self._rays.pull(slope.cpu().numpy()))
         return (self._linearised[1] * pulls.mT).sum((1, 2)) - self.offset
 
+    def with_multipoles(self, largest: float) -> Self:
+        """The same lens, now free to have multipoles up to `largest`."""
+        mass, parameters = self.mass.with_multipoles(largest, self.parameters)
+        return replace(self, mass=mass, parameters=parameters)
+
     def moved(self, step: Tensor) -> Self:
         """By `step` prior widths."""
         return replace(self, parameters=self.mass.confined(self.parameters + self.mass.width * step))

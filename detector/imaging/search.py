@@ -90,8 +90,7 @@ class Comparison:
         return replace(model, mass=self.smooth.mass, parameters=model.parameters[:-3], shifts=shifts)
 
     def with_multipoles(self, largest: float) -> "Comparison":
-        pairs = ((one, *one.mass.with_multipoles(largest, one.parameters)) for one in (self.smooth, self.clumpy))
-        smooth, clumpy = (replace(one, mass=mass, parameters=values).optimised() for one, mass, values in pairs)
+        smooth, clumpy = (one.with_multipoles(largest).optimised() for one in (self.smooth, self.clumpy))
         return Comparison(smooth, clumpy, self.area)
 
 

@@ -62,11 +62,10 @@ def fit_cutout(observation: Observation, hints: Hints, config: ModelSettings) ->
             surroundings = surroundings.with_neighbour(first.pixels, place)
         first = Cutout.of(observation, surroundings).centred(first.pixels.centre)
         best = _raced(first, config)
-    cutout = Cutout.of(observation, first.surroundings, best.arcs * first.pixels.unit).centred(first.pixels.centre)
+    cutout = first.refitted(best.arcs)
     best = remeshed(replace(best, plane=replace(best.plane, supersampling=config.supersampling)), cutout)
     if config.multipoles:
-        mass, lens = best.mass.with_multipoles(config.multipoles, best.parameters)
-        best = replace(best, mass=mass, parameters=lens)
+        best = best.with_multipoles(config.multipoles)
     best = _with_satellites(best.optimised(), hints)
     forms = get_args(Form) if config.regularisation == "best" else (config.regularisation,)
     return _best_source(best, sorted(config.source_pixels), forms).optimised(), first

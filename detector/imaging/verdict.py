@@ -35,16 +35,14 @@ def judge(
     """Every criterion but that of the other bands. `first` has the lens galaxy as it was fitted blind."""
     halo, best = candidates["pseudo_jaffe"], max(candidates.values(), key=lambda one: one.delta_log_evidence)
     corrections, is_strong = Corrections.over(halo.smooth, searched), best.delta_log_evidence >= THRESHOLD
-    passed, found = (
-        {"evidence": is_strong},
-        {
-            "delta_log_evidence": best.delta_log_evidence,
-            **{f"delta_log_evidence_{profile}": one.delta_log_evidence for profile, one in candidates.items()},
-            **_measure(halo, first if is_strong else None, observation),
-            "log_subhalo_mass_nfw": float(candidates["nfw"].halo[0]),
-            "near_neighbour": halo.is_near_neighbour,
-        },
-    )
+    passed = {"evidence": is_strong}
+    found = {
+        "delta_log_evidence": best.delta_log_evidence,
+        **{f"delta_log_evidence_{profile}": one.delta_log_evidence for profile, one in candidates.items()},
+        **_measure(halo, first if is_strong else None, observation),
+        "log_subhalo_mass_nfw": float(candidates["nfw"].halo[0]),
+        "near_neighbour": halo.is_near_neighbour,
+    }
     if best.delta_log_evidence > WORTH_CHECKING:
         found["delta_log_evidence_multipoles"] = best.with_multipoles(_MULTIPOLES).delta_log_evidence
     if is_strong:
@@ -92,8 +90,7 @@ def _measure(halo: Comparison, first: Cutout | None, observation: Observation) -
     """
     fits, cutout = [halo.clumpy], halo.clumpy.cutout
     if first:
-        refitted = Cutout.of(cutout.observation, cutout.surroundings, halo.clumpy.arcs * cutout.pixels.unit)
-        cutouts = cutout, cutout.with_turned_psf(), first, refitted.centred(cutout.pixels.centre)
+        cutouts = cutout, cutout.with_turned_psf(), first, cutout.refitted(halo.clumpy.arcs)
         fits += [remeshed(halo.clumpy, one).optimised() for one in cutouts]
     values = np.stack([fit.parameters.cpu().numpy() for fit in fits])
     log_mass, *place = values[:, -3:].mean(0)
