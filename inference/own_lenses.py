@@ -54,7 +54,7 @@ def run_table(run: Run, lenses: Table, config: ExcessSettings) -> dict[str, Any]
 
     survey, left_out = join(Exposure.of(maps), verdicts)
     summary |= {"detector": described, "posterior": infer(run, survey, left_out, None, factor)[1]}
-    sections = _sections(run, lenses, fits, maps)
+    sections = _sections(run, lenses, fits, [] if config.model == IMAGING else maps)
     for verdict, section in zip(verdicts, sections, strict=True):
         section["verdict"] = verdict
     write_report(run, "own_lenses.html", **summary, sections=sections, trials=excess)
@@ -79,11 +79,11 @@ def _verdict(detector: Detector, fits: list[Arrays], index: range) -> Arrays:
 
 
 def _sections(run: Run, lenses: Table, fits: list[Arrays], maps: list[SensitivityMap]) -> list[dict[str, Any]]:
-    """For each lens, its map and what imaging found in each band."""
-    sections: dict[str, dict[str, Any]] = {row.name: {"map": None, "bands": []} for row in lenses.rows}
+    """For each lens, the figure of the network's map and what imaging found in each band."""
+    sections: dict[str, dict[str, Any]] = {row.name: {"figure": None, "bands": []} for row in lenses.rows}
     for index, one in enumerate(maps):
-        sections[one.name] |= {"map": one, "figure": f"maps/{file_stem(index, one.name)}"}
-        run.save_figure(sections[one.name]["figure"], plot_maps([one]))
+        sections[one.name]["figure"] = figure = f"maps/{file_stem(index, one.name)}"
+        run.save_figure(figure, plot_maps([one]))
     for index, (row, fit) in enumerate(zip(lenses.rows, fits, strict=True)):
         numbers = {key: value.item() for key, value in fit.items() if not value.shape}
         labels = {"band": row.band, "detected": is_detection(fit), "figure": "image" in fit and figure_name(index, row)}

@@ -19,6 +19,7 @@ from sensitivity.maps import read_maps
 from sensitivity.sample import LensSample
 from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.observation import Observation
+from simlens.runs import Run
 from simlens.subhaloes import Host
 from simlens.tables import read_table, write_table
 
@@ -34,6 +35,11 @@ def cutouts(scene, hst):
     clumpy = sample.one_halo_each(0, *np.array([[9.7], [0.9], [0.6]]), np.random.default_rng(0))
     renderer = simlens.Renderer(replace(hst, size=(84, 92)), "cpu", keep_lens_light=True)
     return Observation.join([renderer.observe(one, seed) for seed, one in enumerate((clumpy, lit))])
+
+
+@pytest.fixture(scope="module")
+def analysed(cutouts):
+    return [ImagingDetector(device="cpu", **QUICK).analyse(one) for one in cutouts.split(1)]
 
 
 def table(folder, observation, names, **columns):
@@ -65,6 +71,22 @@ def test_a_subhalo_is_found_weighed_and_counted(cutouts, tmp_path, device):
         posterior(**inputs)
     summary = json.loads(posterior(**inputs, mass_function="power_law").with_name("summary.json").read_text())
     assert (summary["lenses"], summary["detections"], list(summary["left_out"])) == (2, 1, ["lost"])
+
+
+@pytest.mark.parametrize(("second", "failed"), [(0, ""), (1, "bands")])
+def test_a_detection_must_show_in_the_lenss_other_bands(cutouts, analysed, tmp_path, monkeypatch, second, failed):
+    rows = [replace(row, name="one") for row in read_lens_table(write_lens_table(tmp_path, cutouts, ["a", "b"]))]
+    results = iter([analysed[0], analysed[second]])
+    monkeypatch.setattr(ImagingDetector, "analyse", lambda *args, **keys: dict(next(results)))
+    first = ImagingDetector().analyse_table(Run(tmp_path / "out", "bands"), rows)[0]
+    assert (first["failed_criteria"], is_detection(first)) == (failed, not failed)
+
+
+def test_a_lens_whose_slope_is_at_its_limit_gets_no_map(cutouts, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.imaging.evidence.SLOPES", (1.32, 1.7))
+    lenses = write_lens_table(tmp_path, cutouts[1], ["steep"])
+    with pytest.raises(simlens.InputError, match="slope_at_limit"):
+        sensitivity(input=lenses, out=tmp_path / "maps")
 
 
 def test_a_luminous_satellite_is_no_dark_subhalo(cutouts, tmp_path, device):

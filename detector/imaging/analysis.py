@@ -58,7 +58,8 @@ def analyse(
             smooth, first = fit_cutout(observation, replace(hints, einstein_radius=_arc_radius(smooth)), config)
         searched = region(smooth)
         found = describe(smooth, observation) | {"region": searched, "status": _status(smooth, searched)}
-        if until != "model" and found["status"] in (OK, "poor_fit"):
+        # A subhalo can be what spoils the smooth model, so the search has the last word on these two faults.
+        if until != "model" and found["status"] in (OK, "slope_at_limit", "poor_fit"):
             scans = [Scan.of(smooth, kind, searched) for kind in KINDS.values()]
             found |= {f"scan_{scan.profile}": np.stack([scan.found, scan.expected]) for scan in scans}
             if until == "search":
@@ -89,6 +90,7 @@ def _status(solution: Solution, searched: np.ndarray) -> str:
         "signal_to_noise_too_low": searched.sum() * solution.cutout.pixel_scale**2 < _LEAST_AREA,
         "regularisation_at_limit": min(abs(solution.log_strength - limit) for limit in LOG_STRENGTHS) < 0.5,
         "not_a_lens": _is_no_lens(solution),
+        "slope_at_limit": solution.slope_at_limit,
         "poor_fit": solution.misfit > POOR_FIT,
     }
     return next((name for name, fault in faults.items() if fault), OK)

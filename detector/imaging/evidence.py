@@ -18,7 +18,7 @@ from detector.fit.inversion import Inversion, Prior, sparse_product
 from detector.fit.lens_light import corrections
 from detector.fit.projection import Projection
 from detector.imaging.cutout import Cutout
-from detector.imaging.mass import MassModel
+from detector.imaging.mass import SLOPES, MassModel
 from simlens.psf import convolve
 
 LOG_STRENGTHS = (-14.0, 14.0)
@@ -111,6 +111,10 @@ class Solution:
     def strain(self) -> float:
         """χ² of the smooth lens under its prior."""
         return float(self.offset[: self.mass.smooth_count].square().sum())
+
+    @property
+    def slope_at_limit(self) -> bool:
+        return not SLOPES[0] + 0.02 < self.parameters[1] < SLOPES[1] - 0.02
 
     @cached_property
     def log_evidence(self) -> float:

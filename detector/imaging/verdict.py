@@ -11,7 +11,7 @@ from detector.detections import OK
 from detector.imaging.corrections import Corrections
 from detector.imaging.cutout import Cutout
 from detector.imaging.description import describe_lens, describe_source, pixel_columns
-from detector.imaging.mass import SLOPES, deprojected
+from detector.imaging.mass import deprojected
 from detector.imaging.nested import Sampled
 from detector.imaging.scan import THRESHOLD
 from detector.imaging.search import ODD_LENS, WORTH_CHECKING, Comparison
@@ -74,7 +74,7 @@ def judge(
         found |= describe_lens(halo.clumpy, observation) | describe_source(halo.clumpy)
     final = best.clumpy if is_strong else halo.smooth
     faults = {
-        "slope_at_limit": not SLOPES[0] + 0.02 < final.parameters[1] < SLOPES[1] - 0.02,
+        "slope_at_limit": final.slope_at_limit,
         "poor_fit": final.misfit > POOR_FIT or (is_bent and final.strain > ODD_LENS),
     }
     return found | {
