@@ -21,8 +21,8 @@ from sensitivity.maps import read_maps, save_maps
 
 SKIES = {
     "m1": {"trials": 56_000, "cutoff_trials": 89_000},
-    "m2": {"multipoles": 0.01, "trials": 50_000},
-    "m3": {"multipoles": 0.03, "trials": 50_000},
+    "m2": {"multipoles": 0.01, "trials": 100_000},
+    "m3": {"multipoles": 0.03, "trials": 100_000},
     "euclid_m2": {"multipoles": 0.01, "instrument": "euclid_vis", "trials": 4_000},
 }
 REFERENCE = Path(__file__).parents[1] / "inference" / "reference"

@@ -1,6 +1,6 @@
-"""m1's fast maps and trials, against the paper's brute force. Run hidden_population.py m1 first.
+"""m1's fast maps and trials, against the paper's brute force. `plain` needs hidden_population.py m1.
 
-ladder         All 21 masses at 200 random sensitive pixels of 3 lenses.
+ladder         All 21 masses at 200 random sensitive pixels of 3 lenses, with one image of each and with four.
 plain          Plain CDM trials on the 2 most sensitive lenses, beside stratified ones.
 concentration  Maps of 10 lenses at 3 concentrations.
 """
@@ -11,59 +11,45 @@ from functools import partial
 
 import numpy as np
 from records import record, scratch
-from scipy.special import log_expit
 
 from detector.neural.detector import NeuralDetector
-from sensitivity.commands import sensitivity
+from sensitivity.commands import MapSettings, sensitivity
 from sensitivity.experiments import collect
-from sensitivity.ladder import LADDER, climb, lightest, settled
-from sensitivity.mapping import map_grid
+from sensitivity.ladder import LADDER, STEP, climb, lightest
+from sensitivity.mapping import as_map, map_grid, measure_map
 from sensitivity.maps import reach, read_maps
 from sensitivity.sample import LensSample
 from sensitivity.trials import Experiment
 from simlens import MassFunction
 from simlens.generator import SkySettings
 
-PIXELS, COLD = 200, MassFunction()
+PIXELS, PASSES, COLD = 200, 4, MassFunction()
 
 
 def benchmark_sample():
-    maps = list(read_maps(scratch("excess-m1").path / "sensitivity.fits"))
-    return LensSample.drawn(SkySettings(), 100), NeuralDetector("m1", conditions="ideal"), maps
+    return LensSample.drawn(SkySettings(), 100), NeuralDetector("m1", conditions="ideal")
 
 
 def ladder():
-    sample, detector, maps = benchmark_sample()
-    for lens in [i for i, one in enumerate(maps) if np.isfinite(one.log_mass).sum() >= PIXELS][:3]:
-        one, (x, y, _) = maps[lens], map_grid(sample.hosts[lens], maps[lens].pixel_scale)
+    sample, detector = benchmark_sample()
+    for lens in range(3):
+        one = as_map(sample, lens, detector, measure_map(sample, lens, detector, MapSettings().calls))
+        x, y, _ = map_grid(sample.hosts[lens], one.pixel_scale)
         pixels = np.random.default_rng(lens).choice(np.flatnonzero(np.isfinite(one.log_mass)), PIXELS, replace=False)
-        job = partial(climb, sample, lens, detector, x.flat[pixels], y.flat[pixels])
-        detected = scratch("ladder").gather(str(lens), PIXELS, 10, job)["detected"]
-        slow = COLD.above(lightest(detected))
+        job = partial(climb, sample, lens, detector, *(np.tile(axis.flat[pixels], PASSES) for axis in (x, y)))
+        passes = scratch("ladder").gather(str(lens), PASSES * PIXELS, 10, job)["detected"].reshape(PASSES, PIXELS, -1)
         fast = COLD.above(one.log_mass.flat[pixels])
-        error = np.hypot((fast - slow).std() / slow.mean() / np.sqrt(PIXELS), one.header["MUERROR"])
-        values = {
-            "calls": one.header["CALLS"],
-            "fast_over_ladder": round(fast.sum() / slow.sum(), 3),
-            "error": round(error, 3),
-        }
-        record("map_ladder", {"lens": lens}, values | {"ladder_bias": round(slow.mean() / deconvolved(detected), 2)})
-
-
-def deconvolved(detected):
-    """The mean count per pixel, from the likeliest distribution of thresholds and width of the completeness curve."""
-    detected, grid, fits = settled(detected), np.linspace(8, 11.6, 73), []
-    for width in np.arange(0.04, 0.2, 0.01):
-        logit, shares = (LADDER[:, None] - grid) / width, np.full(len(grid), 1 / len(grid))
-        likelihood = np.exp(detected @ log_expit(logit) + ~detected @ log_expit(-logit))
-        for _ in range(100):
-            shares = shares * (likelihood / (likelihood @ shares)[:, None]).mean(0)
-        fits.append((np.log(likelihood @ shares).sum(), shares @ COLD.above(grid)))
-    return max(fits)[1]
+        for images in (1, PASSES):
+            slow = COLD.above(
+                np.mean([lightest(found).clip(max=LADDER[-1] + STEP / 2) for found in passes[:images]], 0)
+            )
+            error = np.hypot((fast - slow).std() / slow.mean() / np.sqrt(PIXELS), one.header["MUERROR"])
+            values = {"fast_over_ladder": round(fast.sum() / slow.sum(), 3), "error": round(error, 3)}
+            record("map_ladder", {"lens": lens, "images_per_rung": images}, {"calls": one.header["CALLS"]} | values)
 
 
 def plain():
-    sample, detector, maps = benchmark_sample()
+    (sample, detector), maps = benchmark_sample(), list(read_maps(scratch("excess-m1").path / "sensitivity.fits"))
     for lens in np.argsort([-one.expected(COLD) for one in maps])[:2].tolist():
         alone = replace(sample, names=[sample.names[lens]], scene=sample.scene[lens], hosts=[sample.hosts[lens]])
         for stratified, trials in ((False, 2000), (True, 1000)):

@@ -6,6 +6,6 @@
 #   simlens run lenses=20 log_m_hm=null   a survey in cold dark matter
 #
 #   lenses=N     how many                     log_m_hm=9   a mock survey's truth
-#   calls=400    most calls for a map         f_sub=0.01   the mass fraction in subhaloes
+#   calls=600    most calls for a map         f_sub=0.01   the mass fraction in subhaloes
 #   trials=2000  population trials            model=m2     or m1, m3, a file, or imaging for a table
 defaults: [base, preset: quick, _self_]

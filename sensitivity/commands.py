@@ -35,7 +35,7 @@ SHOWN = 12
 class MapSettings(SampleSettings):
     """How maps are measured."""
 
-    calls: Annotated[int, Field(ge=10, le=10_000)] = 400
+    calls: Annotated[int, Field(ge=10, le=10_000)] = 600
     """Of the detector, per map, at most."""
     mapping: Literal["fast", "ladder"] = "fast"
     """`ladder` is the paper's: 21 masses at every pixel."""

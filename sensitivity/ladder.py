@@ -22,18 +22,14 @@ def climb(sample: LensSample, lens: int, detector: Detector, x: np.ndarray, y: n
     return {"detected": sample.examine(detector, scene, random).detected.reshape(len(pixels), -1)}
 
 
-def settled(detected: np.ndarray) -> np.ndarray:
-    """Verdicts [pixels, masses], with everything above two detections in a row taken as found."""
-    return detected | (np.pad(detected[:, 1:] & detected[:, :-1], [(0, 0), (1, 0)]).cumsum(1) > 0)
-
-
 def lightest(detected: np.ndarray) -> np.ndarray:
     """The log mass that is found half the time, from verdicts [pixels, masses]; +inf where none is found.
 
     The lightest detection would be too light, by a lucky image, or too heavy, by half a step. Counting the
-    detections has neither bias.
+    detections has neither bias. Everything above two detections in a row counts as found.
     """
-    count = settled(detected).sum(1)
+    settled = np.pad(detected[:, 1:] & detected[:, :-1], [(0, 0), (1, 0)]).cumsum(1) > 0
+    count = (detected | settled).sum(1)
     return np.where(count > 0, LADDER[-1] + STEP * (0.5 - count), np.inf)
 
 

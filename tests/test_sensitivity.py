@@ -7,13 +7,16 @@ import pytest
 from astropy.io import fits
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from oracles import Oracle, oracle_sample, run_experiments, true_map, true_threshold
+from scipy.special import expit
 
 from detector.detections import Detections
+from sensitivity.completeness import LOG_MASSES, Completeness
 from sensitivity.excess import Excess, ExcessRow, own_false_rates
 from sensitivity.experiments import TrialSettings
 from sensitivity.ladder import measure_ladder
-from sensitivity.mapping import as_map, measure_map
+from sensitivity.mapping import as_map, map_grid, measure_map, representative
 from sensitivity.maps import Exposure, SensitivityMap, read_maps, save_maps
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
 from sensitivity.sample import LensSample
@@ -64,6 +67,52 @@ def test_verdicts_set_the_map(sample, kind, tolerance):
     assert 0.01 < measured.header["MUERROR"] < tolerance
     assert np.array_equal(np.isnan(measured.log_mass), np.isnan(truth.log_mass))
     assert len(np.unique(measured.log_mass)) > 100, "masses are interpolated, not rounded to the ladder"
+
+
+def test_detail_that_a_map_cannot_resolve_still_counts(sample):
+    """The true threshold ripples by 0.3 dex rms, and the prediction knows nothing of it."""
+
+    def rippled(x, y, host):
+        x, y = (x - host.x) / host.einstein_radius, (y - host.y) / host.einstein_radius
+        return true_threshold(np.hypot(x, y)) + 0.6 * np.sin(5 * x + 1) * np.sin(4 * y)
+
+    class RippledSample(LensSample):
+        def examine(self, detector, scene, random):
+            mass, x, y = (getattr(scene.subhaloes, name)[:, 0].numpy() for name in ("mass", "x", "y"))
+            found = np.log10(mass) + random.logistic(0, 0.1, len(x)) > rippled(x, y, detector.host)
+            return Detections(*np.tile(found, (5, 1)))
+
+    oracle, cold = PredictingOracle(), MassFunction()
+    oracle.host = sample.hosts[0]
+    x, y, inside = map_grid(oracle.host, 0.1)
+    truth = cold.above(rippled(x, y, oracle.host)[inside]).sum()
+    maps = (measure_map(RippledSample(**vars(sample) | {"seed": seed}), 0, oracle, 160) for seed in range(8))
+    assert np.mean([cold.above(one["log_mass"][inside]).sum() for one in maps]) == pytest.approx(truth, rel=0.15)
+
+
+@given(arrays(float, (8, 30), elements=st.floats(7, 11) | st.just(np.inf)), st.floats(7, 11))
+def test_the_map_has_the_mean_area_of_its_draws_below_any_mass(draws, log_mass):
+    assert (representative(draws) < log_mass).sum() == pytest.approx((draws < log_mass).sum(1).mean(), abs=0.5)
+
+
+@given(arrays(float, 30, elements=st.floats(7, 11) | st.just(np.inf)))
+def test_a_map_without_doubt_represents_itself(log_mass):
+    np.testing.assert_array_equal(representative(np.tile(log_mass, (4, 1))), log_mass)
+
+
+def test_the_completeness_agrees_with_importance_sampling():
+    random, place = np.random.default_rng(0), np.array([0, 0.1, 0.3j])
+    model = Completeness(np.outer(LOG_MASSES - 10, [1, 1.2, 0.8]), place)
+    weights = model.mean + random.standard_normal((200_000, len(model.mean))) @ model.root
+    step, pixel = random.integers(24, 36, 20), random.integers(3, size=20)
+    found = random.random(20) < expit(8 * (LOG_MASSES[step] - 10))
+    for half in (slice(10), slice(10, 20)):
+        model.update(step[half], pixel[half], found[half])
+    logits = weights @ model.design.T
+    likelihood = expit(np.where(found, logits, -logits)).prod(1)
+    np.testing.assert_allclose(model.design @ model.mean, np.average(logits, 0, likelihood), atol=0.06)
+    spread = np.linalg.norm(model.design @ model.root.T, axis=1)
+    np.testing.assert_allclose(spread, np.cov(logits.T, aweights=likelihood).diagonal() ** 0.5, rtol=0.06)
 
 
 def test_a_blind_lens_has_no_sensitivity_and_no_excess(sample):
