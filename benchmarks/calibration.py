@@ -5,7 +5,7 @@ Run hidden_population.py m1 first.
 
 import numpy as np
 from hidden_population import keys
-from map_checks import benchmark_sample
+from map_checks import benchmark_maps, benchmark_sample
 from records import record, scratch
 
 from inference.coverage import HeldOut
@@ -15,7 +15,7 @@ from sensitivity.maps import Exposure
 from simlens.settings import parse
 
 if __name__ == "__main__":
-    sample, detector, maps = benchmark_sample()
+    (sample, detector), maps = benchmark_sample(), benchmark_maps()
     results = collect(scratch("excess-m1"), parse(ExcessSettings, keys("m1")).experiments(), sample, detector, maps)
     held_out = HeldOut.of(results, Exposure.of(maps))
     for term in held_out.terms:

@@ -30,6 +30,10 @@ def benchmark_sample():
     return LensSample.drawn(SkySettings(), 100), NeuralDetector("m1", conditions="ideal")
 
 
+def benchmark_maps():
+    return list(read_maps(scratch("excess-m1").path / "sensitivity.fits"))
+
+
 def ladder():
     sample, detector = benchmark_sample()
     for lens in range(3):
@@ -49,7 +53,7 @@ def ladder():
 
 
 def plain():
-    (sample, detector), maps = benchmark_sample(), list(read_maps(scratch("excess-m1").path / "sensitivity.fits"))
+    (sample, detector), maps = benchmark_sample(), benchmark_maps()
     for lens in np.argsort([-one.expected(COLD) for one in maps])[:2].tolist():
         alone = replace(sample, names=[sample.names[lens]], scene=sample.scene[lens], hosts=[sample.hosts[lens]])
         for stratified, trials in ((False, 2000), (True, 1000)):
