@@ -49,6 +49,11 @@ class Completeness:
             if np.abs(change).max() < 0.02:
                 break
 
+    @property
+    def lightest_found(self) -> float:
+        """The log mass of the lightest halo detected so far, or +inf."""
+        return 10 + float(self.design[self.found, 2].min(initial=np.inf))
+
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         """[count, pixels] maps from the posterior, in pairs on either side of its mean."""
         offsets = random.standard_normal((count // 2, len(self.mean))) @ self.root

@@ -30,6 +30,11 @@ That spends calls in proportion to each lens's count, which gives the sample's t
 """
 _PREDICTION_IMAGES = 5
 _TYPICAL_SIGNIFICANCE = 7.0
+_EXTRAPOLATION = 0.5
+"""How far a map may reach below the lightest halo that was found, in dex.
+
+A nearly blind lens leaves the trend with mass open, and a flat trend would make haloes of any mass detectable.
+"""
 _BLIND = LOG_MASSES[-1] + 0.1
 
 
@@ -56,7 +61,7 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
         if turn >= _FEWEST_ROUNDS and totals.var() <= _VARIANCE_PER_COUNT * max(totals.mean(), 1e-3):
             break
 
-    draws = model.draw(_FINAL_DRAWS, random) if model.found.any() else np.full((1, len(x)), np.inf)
+    draws = model.draw(_FINAL_DRAWS, random).clip(min=model.lightest_found - _EXTRAPOLATION)
     log_mass, totals = np.full(inside.shape, np.nan, np.float32), cold.above(draws).sum(1)
     log_mass[inside] = representative(draws)
     return {"log_mass": log_mass, "error": np.array(totals.std() / (totals.mean() or 1)), "calls": np.array(spent)}

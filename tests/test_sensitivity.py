@@ -115,6 +115,18 @@ def test_the_completeness_agrees_with_importance_sampling():
     np.testing.assert_allclose(spread, np.cov(logits.T, aweights=likelihood).diagonal() ** 0.5, rtol=0.06)
 
 
+def test_chance_detections_of_heavy_haloes_promise_no_light_ones(sample):
+    class ErraticSample(LensSample):
+        def examine(self, detector, scene, random):
+            found = (scene.subhaloes.mass[:, 0].numpy() > 10**10.5) & (random.random(len(scene)) < 0.1)
+            return Detections(*np.tile(found, (5, 1)))
+
+    oracle = PredictingOracle()
+    oracle.host = sample.hosts[0]
+    for seed in range(6):
+        assert np.nanmin(measure_map(ErraticSample(**vars(sample) | {"seed": seed}), 0, oracle, 160)["log_mass"]) >= 10
+
+
 def test_a_blind_lens_has_no_sensitivity_and_no_excess(sample):
     class BlindSample(LensSample):
         def examine(self, detector, scene, random):
