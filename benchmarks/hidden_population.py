@@ -20,7 +20,7 @@ from sensitivity.commands import excess
 from sensitivity.maps import read_maps, save_maps
 
 SKIES = {
-    "m1": {"trials": 56_000, "cutoff_trials": 89_000},
+    "m1": {"cutoff_trials": 60_000},
     "m2": {"multipoles": 0.01, "trials": 100_000},
     "m3": {"multipoles": 0.03, "trials": 100_000},
     "euclid_m2": {"multipoles": 0.01, "instrument": "euclid_vis", "trials": 4_000},
