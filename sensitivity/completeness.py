@@ -57,9 +57,9 @@ class Completeness:
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         """[count, pixels] maps from the posterior, in pairs on either side of its mean."""
         offsets = random.standard_normal((count // 2, len(self.mean))) @ self.root
-        return self.thresholds(self.mean + np.vstack([offsets, -offsets]))
+        return self._thresholds(self.mean + np.vstack([offsets, -offsets]))
 
-    def thresholds(self, weights: np.ndarray) -> np.ndarray:
+    def _thresholds(self, weights: np.ndarray) -> np.ndarray:
         """For each row of `weights`, the log mass at which the chance first crosses 50% in each pixel, or +inf."""
         weights = weights.astype(np.float32)
         trends = weights[:, 1:2] + weights[:, 2:3] * (LOG_MASSES - 10).astype(np.float32)

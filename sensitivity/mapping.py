@@ -45,18 +45,19 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
     x, y = x[inside], y[inside]
     place = ((x - host.x) + 1j * (y - host.y)) / host.einstein_radius
     model = Completeness(_log_prediction(sample, lens, detector, x, y, random), place)
-    cold, pixel_mass, spent = MassFunction(), host.mass / len(x), 0
+    cold, pixel_mass = MassFunction(), host.mass / len(x)
     draws = model.draw(_DRAWS, random)
     rounds = np.array_split(range(calls), max(_FEWEST_ROUNDS, math.ceil(calls / _ROUND)))
     for turn, count in enumerate(map(len, rounds), 1):
+        limits = draws.clip(max=_BLIND)
         # Most calls go where the counts may come from. The rest keep the whole area honest.
-        counts = cold.above(draws.clip(max=_BLIND) - 0.2).mean(0)
+        counts = cold.above(limits - 0.2).mean(0)
         pixel = random.choice(len(x), count, p=0.85 * counts / counts.sum() + 0.15 / len(x))
-        log_mass = np.quantile(draws[:, pixel].clip(max=_BLIND), 0.35, axis=0) + random.normal(0, 0.1, count)
+        log_mass = np.quantile(limits[:, pixel], 0.35, axis=0) + random.normal(0, 0.1, count)
         step = np.interp(log_mass, LOG_MASSES, np.arange(len(LOG_MASSES))).round().astype(int)
         scene = sample.one_halo_each(lens, LOG_MASSES[step], x[pixel], y[pixel], random)
         model.update(step, pixel, sample.examine(detector, scene, random).detected)
-        spent, draws = spent + count, model.draw(_DRAWS, random)
+        draws = model.draw(_DRAWS, random)
         totals = pixel_mass * cold.above(draws).sum(1)
         if turn >= _FEWEST_ROUNDS and totals.var() <= _VARIANCE_PER_COUNT * max(totals.mean(), 1e-3):
             break
@@ -64,7 +65,8 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
     draws = model.draw(_FINAL_DRAWS, random).clip(min=model.lightest_found - _EXTRAPOLATION)
     log_mass, totals = np.full(inside.shape, np.nan, np.float32), cold.above(draws).sum(1)
     log_mass[inside] = representative(draws)
-    return {"log_mass": log_mass, "error": np.array(totals.std() / (totals.mean() or 1)), "calls": np.array(spent)}
+    error = totals.std() / (totals.mean() or 1)
+    return {"log_mass": log_mass, "error": np.array(error), "calls": np.array(len(model.found))}
 
 
 def representative(draws: np.ndarray) -> np.ndarray:
