@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-
-Result = TypeVar("Result", bound="Batch")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Batch:
         }
         return replace(self, **changed)
 
-    def grouped(self, key: Tensor, function: Callable[[Self], Result]) -> Result:
+    def grouped[Result: Batch](self, key: Tensor, function: Callable[[Self], Result]) -> Result:
         """`function` of the rows that share each value of `key` [B], put back in their order."""
         groups = [(key == value).nonzero()[:, 0] for value in key.unique()]
         if len(groups) == 1:

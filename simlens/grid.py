@@ -1,17 +1,17 @@
 """The pixel grid, and the one convention that ties sky positions to pixels."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 PIXELS_PER_SHARD = 2**22
-Coordinate = TypeVar("Coordinate", float, np.ndarray, Tensor)
 
 
-def to_pixel(position: Coordinate, side: int, pixel_scale: float | Coordinate) -> Coordinate:
+def to_pixel[Coordinate: (float, np.ndarray, Tensor)](
+    position: Coordinate, side: int, pixel_scale: float | Coordinate
+) -> Coordinate:
     """The 0-based pixel coordinate of `position`, in arcsec from the middle of an axis of `side` pixels."""
     return position / pixel_scale + (side - 1) / 2
 

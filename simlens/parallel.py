@@ -4,14 +4,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from os import getpid
-from typing import TypeVar
 
 import torch
 
 from simlens.errors import InputError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -24,7 +20,9 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return torch.device(name)
 
 
-def map_chunks(function: Callable[[Item], Result], chunks: Sequence[Item], device: torch.device) -> list[Result]:
+def map_chunks[Item, Result](
+    function: Callable[[Item], Result], chunks: Sequence[Item], device: torch.device
+) -> list[Result]:
     """`function` of each chunk, in order and without gradients.
 
     On a CPU each core takes whole chunks. They then stay in its cache, and no core waits for another after

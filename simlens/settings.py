@@ -27,13 +27,13 @@ PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
-def settings(cls: type[T]) -> type[T]:
+def settings[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen, keyword-only dataclass that refuses unknown keys and values out of range."""
     config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True, validate_default=True)
     return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)  # type: ignore[return-value]
 
 
-def parse(cls: type[T], values: Mapping[str, Any], origin: str = "") -> T:
+def parse[T](cls: type[T], values: Mapping[str, Any], origin: str = "") -> T:
     """Build `cls` from nested plain values. An error names each bad key, after `origin`."""
     try:
         return cls(**values)
