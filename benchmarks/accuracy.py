@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from tqdm import trange
 
-from simlens import ray_tracing
-from simlens.generator import MockGenerator
-from simlens.halo_field import AngularHaloes, fast_deflection
-from simlens.psf import convolve
-from simlens.render import Renderer
-from simlens.tables import write_table
+from simlens.lensing import ray_tracing
+from simlens.lensing.halo_field import AngularHaloes, fast_deflection
+from simlens.mocks.generator import MockGenerator
+from simlens.observing.psf import convolve
+from simlens.observing.render import Renderer
+from simlens.runtime.tables import write_table
 
 MASS_AT_R_MAX = math.log(3.1625815870646) - 2.1625815870646 / 3.1625815870646
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from simlens import MassFunction, MockGenerator
-from simlens.tables import write_table
+from simlens.runtime.tables import write_table
 
 
 def describe(mocks):

@@ -10,9 +10,9 @@ from records import record, scratch
 
 from inference.coverage import HeldOut
 from sensitivity.commands import ExcessSettings
-from sensitivity.experiments import collect
-from sensitivity.maps import Exposure
-from simlens.settings import parse
+from sensitivity.excess.experiments import collect
+from sensitivity.maps.map import Exposure
+from simlens.runtime.settings import parse
 
 if __name__ == "__main__":
     (sample, detector), maps = benchmark_sample(), benchmark_maps()

@@ -18,7 +18,7 @@ from slacs import SLACS
 
 from detector.fit import macro
 from detector.imaging.smooth import Hints, ModelSettings, fit_cutout, remeshed
-from simlens.lens_table import read_lens_table
+from simlens.lens_table.rows import read_lens_table
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

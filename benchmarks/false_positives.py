@@ -16,9 +16,9 @@ from records import record, scratch
 
 from detector.detect import score_cutouts
 from detector.neural.detector import NeuralDetector
-from detector.neural.supply import BLOCK, real_conditions, with_neighbours
+from detector.neural.train.images import BLOCK, real_conditions, with_neighbours
 from simlens import MockGenerator, load_library
-from simlens.render import Systematics
+from simlens.observing.render import Systematics
 
 SEED = 100
 CELLS = [(0.0, "circular"), *((level, shape) for level in (0.01, 0.03) for shape in ("circular", "elliptical"))]

@@ -17,7 +17,7 @@ import yaml
 from records import FOLDER, scratch
 
 from sensitivity.commands import excess
-from sensitivity.maps import read_maps, save_maps
+from sensitivity.maps.map import read_maps, save_maps
 
 SKIES = {
     "m1": {"cutoff_trials": 60_000},

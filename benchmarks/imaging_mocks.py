@@ -16,14 +16,14 @@ from detector.detect import detect
 from detector.imaging.detector import ImagingDetector, is_detection
 from detector.imaging.mass import KINDS
 from sensitivity.imaging import imaging
-from sensitivity.imaging_maps import SHORTFALL, imaging_map
-from sensitivity.sample import LensSample
-from simlens.generator import SkySettings
-from simlens.lens_table import write_lens_table
-from simlens.observation import Observation
-from simlens.populations import Population
-from simlens.render import Systematics
-from simlens.tables import read_table, write_table
+from sensitivity.maps.from_evidence import SHORTFALL, imaging_map
+from sensitivity.samples.sample import LensSample
+from simlens.lens_table.rows import write_lens_table
+from simlens.mocks.generator import SkySettings
+from simlens.mocks.populations import Population
+from simlens.observing.observation import Observation
+from simlens.observing.render import Systematics
+from simlens.runtime.tables import read_table, write_table
 
 BRIGHT = Population(signal_to_noise=(150, 400), z_lens=(0.15, 0.4))
 """Like the SLACS lenses that have been searched."""

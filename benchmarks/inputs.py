@@ -15,12 +15,12 @@ import torch
 from records import record
 from scipy.stats import mannwhitneyu
 
-from detector.neural import subhalo_training
-from detector.neural.learner import Learner
-from detector.neural.lesson import Task
-from detector.neural.recipe import parse_recipe
-from detector.neural.train import Training
-from simlens.runs import Run
+from detector.neural.train import subhalo_examples as subhalo_training
+from detector.neural.train.command import Training
+from detector.neural.train.module import Task
+from detector.neural.train.settings import parse_recipe
+from detector.neural.train.trainer import Learner
+from simlens.runtime.runs import Run
 
 EASY = {
     "instrument": "euclid_vis",

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from detector.fit import macro
 from detector.fit.matched_filter import templates
-from detector.fit.pixels import Pixels
 from detector.fit.projection import Projection
 from detector.fit.smooth import Estimate, Stage, fit_smooth
+from detector.prepare.pixels import Pixels
 from simlens import Renderer, Subhaloes
-from simlens.halo_field import AngularHaloes
+from simlens.lensing.halo_field import AngularHaloes
 
 STAGES = (
     Stage(cells=(176, 64, 56), source_size=14, steps=2, loosening=0.2),

@@ -14,14 +14,14 @@ from records import record, scratch
 
 from detector.neural.detector import NeuralDetector
 from sensitivity.commands import MapSettings, sensitivity
-from sensitivity.experiments import collect
-from sensitivity.ladder import LADDER, STEP, climb, lightest
-from sensitivity.mapping import as_map, map_grid, measure_map
-from sensitivity.maps import reach, read_maps
-from sensitivity.sample import LensSample
-from sensitivity.trials import Experiment
+from sensitivity.excess.experiments import collect
+from sensitivity.excess.trials import Experiment
+from sensitivity.maps.adaptive import as_map, map_grid, measure_map
+from sensitivity.maps.ladder import LADDER, STEP, climb, lightest
+from sensitivity.maps.map import reach, read_maps
+from sensitivity.samples.sample import LensSample
 from simlens import MassFunction
-from simlens.generator import SkySettings
+from simlens.mocks.generator import SkySettings
 
 PIXELS, PASSES, COLD = 200, 4, MassFunction()
 

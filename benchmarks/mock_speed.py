@@ -19,9 +19,9 @@ import torch
 from peers import PEERS, PeerScene
 
 from simlens import MassFunction, MockGenerator, Subhaloes
-from simlens.halo_field import AngularHaloes
-from simlens.ray_tracing import source_brightness
-from simlens.tables import write_table
+from simlens.lensing.halo_field import AngularHaloes
+from simlens.lensing.ray_tracing import source_brightness
+from simlens.runtime.tables import write_table
 
 
 def make_scenes(generator, batch, haloes):

@@ -21,9 +21,9 @@ from records import record
 
 from detector.neural.detector import NeuralDetector
 from simlens import MockGenerator, Subhaloes
-from simlens.halo_field import AngularHaloes
+from simlens.lensing.halo_field import AngularHaloes
+from simlens.observing.signal_to_noise import flux_factor
 from simlens.profiles.haloes import NFW
-from simlens.signal_to_noise import flux_factor
 
 KNOTS = 6
 

@@ -7,12 +7,12 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from inference.forecast import Results
-from inference.likelihood import Survey
-from inference.models import LOG_M_HM
-from inference.posterior import AXIS_LABEL, Posterior
-from inference.rate_factor import RateFactor
-from sensitivity.excess import Excess
-from sensitivity.maps import Exposure, reach, read_maps
+from inference.likelihoods.models import LOG_M_HM
+from inference.likelihoods.rate_factor import RateFactor
+from inference.likelihoods.survey import Survey
+from inference.posterior.half_mode import AXIS_LABEL, Posterior
+from sensitivity.excess.measurement import Excess
+from sensitivity.maps.map import Exposure, reach, read_maps
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
 from simlens import MassFunction
 

@@ -14,9 +14,9 @@ from linear_limit import significance
 from records import record, scratch
 
 from detector.neural.detector import NeuralDetector
-from detector.neural.supply import real_conditions
+from detector.neural.train.images import real_conditions
 from simlens import MockGenerator, Subhaloes
-from simlens.render import Systematics
+from simlens.observing.render import Systematics
 
 LENSES, PLACES, MASSES, LEVELS = 100, 300, (1e9, 1e10), (0.0, 0.01, 0.03)
 EDGES, CHANCES = (2.5, 4, 5.5, 7.5, 11), np.array([0.0003, 0.02, 0.15, 0.5, 0.5, 0.15])

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from simlens.runs import Run
-from simlens.tables import read_table, write_table
+from simlens.runtime.runs import Run
+from simlens.runtime.tables import read_table, write_table
 
 FOLDER = Path(__file__).parent / "results"
 

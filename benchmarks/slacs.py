@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from records import FOLDER, scratch
 
-from inference.chain import run
+from inference.chain.command import run
 from inference.commands import posterior
 from sensitivity.imaging import imaging
-from simlens.tables import read_table, write_table
+from simlens.runtime.tables import read_table, write_table
 
 DATA = Path(os.environ["SIMLENS_DATA"]).absolute()
 SLACS = DATA / "slacs" / "lenses.csv"

@@ -13,18 +13,18 @@ import numpy as np
 
 from detector.detection_table import write_detections
 from detector.detections import OK, Detections, Detector
-from detector.fit.neighbours import without_neighbours
 from detector.neural.candidates import plot_candidates
 from detector.neural.detector import REAL_MULTIPOLES, NeuralDetector, ThresholdSettings, suited_model
-from detector.tally import Tally
-from simlens.catalogue import Catalogue, is_catalogue
-from simlens.errors import InputError
-from simlens.generator import Seed
-from simlens.grid import PIXELS_PER_SHARD
-from simlens.lens_table import LensRow, files_of, read_lens_table
-from simlens.observation import Observation
-from simlens.runs import Arrays, SharedRunSettings, open_run
-from simlens.settings import PathText, parse, settings
+from detector.prepare.neighbours import without_neighbours
+from detector.statistics import Tally
+from simlens.lens_table.rows import LensRow, files_of, read_lens_table
+from simlens.lensing.grid import PIXELS_PER_SHARD
+from simlens.mocks.catalogue import Catalogue, is_catalogue
+from simlens.mocks.generator import Seed
+from simlens.observing.observation import Observation
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import Arrays, SharedRunSettings, open_run
+from simlens.runtime.settings import PathText, parse, settings
 
 
 @settings

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detector.detections import OK, Detector
-from simlens.errors import InputError
-from simlens.runs import Arrays
-from simlens.tables import Row, read_table, write_table
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import Arrays
+from simlens.runtime.tables import Row, read_table, write_table
 
 KIND, FORMAT_VERSION = "simlens detection table", 1
 _COLUMNS = (

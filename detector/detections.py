@@ -5,7 +5,7 @@ from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from simlens.observation import Observation
+from simlens.observing.observation import Observation
 
 OK = "ok"
 

@@ -10,20 +10,20 @@ from pydantic import Field
 
 from detector.detection_table import read_verdicts
 from inference.inputs import check_detector, join, read_rate_factor
-from inference.likelihood import Survey, Term
-from inference.models import F_SUB_PRIOR, model_index
-from inference.posterior import FORMAT_VERSION, Posterior, plot_posteriors
-from inference.power_law import PowerLawPosterior
-from inference.rate_factor import RateFactor
-from sensitivity.maps import Exposure, read_maps
+from inference.likelihoods.models import F_SUB_PRIOR, model_index
+from inference.likelihoods.rate_factor import RateFactor
+from inference.likelihoods.survey import Survey, Term
+from inference.posterior.half_mode import FORMAT_VERSION, Posterior, plot_posteriors
+from inference.posterior.power_law import PowerLawPosterior
+from sensitivity.excess.scores import ScoreModel
+from sensitivity.maps.map import Exposure, read_maps
 from sensitivity.pseudo_mass import PseudoMassFunction
-from sensitivity.scores import ScoreModel
-from simlens.errors import InputError
-from simlens.generator import Seed
-from simlens.mass_function import DESCRIPTION
-from simlens.runs import Run, RunSettings, open_run
-from simlens.settings import PathText, parse, settings
-from simlens.tables import write_columns
+from simlens.dark_matter.mass_function import DESCRIPTION
+from simlens.mocks.generator import Seed
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import Run, RunSettings, open_run
+from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.tables import write_columns
 
 log = logging.getLogger("simlens")
 _TERMS: dict[type, str] = {RateFactor: "excess", PseudoMassFunction: "pseudo_mass_function", ScoreModel: "score_model"}

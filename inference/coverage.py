@@ -6,15 +6,15 @@ from typing import Self
 
 import numpy as np
 
-from inference.likelihood import Survey, Term
-from inference.models import LOG_M_HM, model_index
-from inference.posterior import Posterior
-from inference.rate_factor import RateFactor
-from sensitivity.excess import Excess
-from sensitivity.maps import Exposure
+from inference.likelihoods.models import LOG_M_HM, model_index
+from inference.likelihoods.rate_factor import RateFactor
+from inference.likelihoods.survey import Survey, Term
+from inference.posterior.half_mode import Posterior
+from sensitivity.excess.measurement import Excess
+from sensitivity.excess.scores import ScoreModel
+from sensitivity.excess.trials import Trials
+from sensitivity.maps.map import Exposure
 from sensitivity.pseudo_mass import PseudoMassFunction
-from sensitivity.scores import ScoreModel
-from sensitivity.trials import Trials
 
 
 @dataclass(frozen=True)

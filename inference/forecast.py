@@ -8,15 +8,15 @@ import numpy as np
 from pydantic import Field
 
 from inference.inputs import read_rate_factor
-from inference.outlook import Outlook
-from sensitivity.experiments import Fraction
-from sensitivity.maps import Exposure, read_maps
-from simlens.errors import InputError
-from simlens.generator import LogMass, Seed
-from simlens.mass_function import DESCRIPTION, MassFunction
-from simlens.runs import RunSettings, open_run
-from simlens.settings import PathText, parse, settings
-from simlens.tables import write_table
+from inference.simulated_surveys import Outlook
+from sensitivity.excess.experiments import Fraction
+from sensitivity.maps.map import Exposure, read_maps
+from simlens.dark_matter.mass_function import DESCRIPTION, MassFunction
+from simlens.mocks.generator import LogMass, Seed
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import RunSettings, open_run
+from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.tables import write_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,14 +9,14 @@ import numpy as np
 
 from detector.detection_table import Verdict
 from detector.detections import OK
-from inference.likelihood import Survey
-from inference.models import MODELS
-from inference.rate_factor import Measured, RateFactor
-from sensitivity import excess
-from sensitivity.maps import Exposure
-from simlens.errors import InputError
+from inference.likelihoods.models import MODELS
+from inference.likelihoods.rate_factor import Measured, RateFactor
+from inference.likelihoods.survey import Survey
+from sensitivity.excess import measurement as excess
+from sensitivity.maps.map import Exposure
 from simlens.profiles.haloes import PseudoJaffe
-from simlens.tables import read_table
+from simlens.runtime.errors import InputError
+from simlens.runtime.tables import read_table
 
 
 def match(names: Sequence[str], verdicts: Sequence[Verdict]) -> tuple[dict[int, Verdict], dict[str, str]]:

@@ -5,13 +5,13 @@ import sys
 from importlib import resources
 
 from simlens import __version__
-from simlens.errors import InputError
+from simlens.runtime.errors import InputError
 
 COMMANDS = {
-    "run": ("inference.chain", "ChainSettings"),
+    "run": ("inference.chain.command", "ChainSettings"),
     "sources": ("simlens.commands", "SourcesSettings"),
     "mock": ("simlens.commands", "CatalogueSettings"),
-    "train": ("detector.neural.train", "TrainSettings"),
+    "train": ("detector.neural.train.command", "TrainSettings"),
     "detect": ("detector.detect", "DetectSettings"),
     "sensitivity": ("sensitivity.commands", "SensitivitySettings"),
     "excess": ("sensitivity.commands", "ExcessSettings"),

@@ -13,7 +13,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from simlens.errors import InputError
+from simlens.runtime.errors import InputError
 
 
 def launch(command: str, module_name: str, settings_name: str, arguments: list[str]) -> None:

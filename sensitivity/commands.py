@@ -9,23 +9,23 @@ import numpy as np
 from pydantic import Field
 
 from detector.detections import Detector
-from sensitivity.excess import Excess, own_false_rates
-from sensitivity.experiments import Fraction, TrialSettings, collect
-from sensitivity.imaging_maps import imaging_map
-from sensitivity.ladder import measure_ladder
-from sensitivity.mapping import as_map, measure_map
-from sensitivity.maps import Exposure, SensitivityMap, plot_maps, reach, save_maps
+from sensitivity.excess.experiments import Fraction, TrialSettings, collect
+from sensitivity.excess.measurement import Excess, own_false_rates
+from sensitivity.excess.scores import ScoreModel
+from sensitivity.maps.adaptive import as_map, measure_map
+from sensitivity.maps.from_evidence import imaging_map
+from sensitivity.maps.ladder import measure_ladder
+from sensitivity.maps.map import Exposure, SensitivityMap, plot_maps, reach, save_maps
 from sensitivity.pseudo_mass import PseudoMassFunction
-from sensitivity.sample import LensSample
-from sensitivity.scores import ScoreModel
-from sensitivity.selection import IMAGING, Mocks, SampleSettings, Table, usable_fits
-from simlens.errors import InputError
-from simlens.generator import Stream
-from simlens.lens_table import LensRow
-from simlens.mass_function import DESCRIPTION, MassFunction
-from simlens.runs import Arrays, Run, open_run
-from simlens.settings import parse, settings
-from simlens.subhaloes import HaloSettings
+from sensitivity.samples.sample import LensSample
+from sensitivity.samples.selection import IMAGING, Mocks, SampleSettings, Table, usable_fits
+from simlens.dark_matter.mass_function import DESCRIPTION, MassFunction
+from simlens.dark_matter.subhaloes import HaloSettings
+from simlens.lens_table.rows import LensRow
+from simlens.mocks.generator import Stream
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import Arrays, Run, open_run
+from simlens.runtime.settings import parse, settings
 
 SHOWN = 12
 """Lenses that a figure has room for."""

@@ -11,14 +11,14 @@ from detector.imaging.analysis import AnalysisSettings
 from detector.imaging.detector import ImagingDetector, is_detection
 from detector.imaging.scan import MARGIN
 from sensitivity.imaging_figure import plot_analysis
-from sensitivity.imaging_maps import imaging_map
-from sensitivity.maps import SensitivityMap, save_maps
-from simlens.generator import Seed, fields_of
-from simlens.lens_table import LensRow, files_of, read_lens_table
-from simlens.runs import Arrays, Run, SharedRunSettings, open_run
-from simlens.settings import PathText, parse, settings
-from simlens.storage import file_stem
-from simlens.tables import write_table
+from sensitivity.maps.from_evidence import imaging_map
+from sensitivity.maps.map import SensitivityMap, save_maps
+from simlens.lens_table.rows import LensRow, files_of, read_lens_table
+from simlens.mocks.generator import Seed, fields_of
+from simlens.runtime.runs import Arrays, Run, SharedRunSettings, open_run
+from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.storage import file_stem
+from simlens.runtime.tables import write_table
 
 _MODEL = (
     *("einstein_radius", "axis_ratio", "slope", "position_angle", "shear_1", "shear_2", "lens_x_pixel", "lens_y_pixel"),

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from detector.detections import OK
 from detector.imaging.detector import is_detection
-from sensitivity.maps import SensitivityMap
-from simlens.figures import panels
-from simlens.runs import Arrays
+from sensitivity.maps.map import SensitivityMap
+from simlens.observing.figures import panels
+from simlens.runtime.runs import Arrays
 
 _TITLES = (
     "Data",

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from sensitivity.excess import ExcessRow
-from sensitivity.maps import Exposure
-from simlens.mass_function import LOG_MASS_RANGE, MassFunction
-from simlens.storage import read_json, write_json
+from sensitivity.excess.measurement import ExcessRow
+from sensitivity.maps.map import Exposure
+from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
+from simlens.runtime.storage import read_json, write_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

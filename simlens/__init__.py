@@ -21,19 +21,26 @@ __all__ = [
     "load_instrument",
     "load_library",
 ]
-_MODULES = ("errors", "scene", "mass_function", "generator", "catalogue", "figures")
+_MODULES = (
+    "runtime.errors",
+    "lensing.scene",
+    "dark_matter.mass_function",
+    "mocks.generator",
+    "mocks.catalogue",
+    "observing.figures",
+)
 
 if TYPE_CHECKING:
-    from simlens.catalogue import Catalogue
-    from simlens.cosmology import distances
-    from simlens.errors import InputError
-    from simlens.figures import gallery
-    from simlens.generator import MockGenerator
-    from simlens.instrument import load_instrument
-    from simlens.mass_function import MassFunction
-    from simlens.observation import Observation
-    from simlens.render import Renderer
-    from simlens.scene import Lens, LensLight, Scene, Source, Subhaloes
+    from simlens.dark_matter.mass_function import MassFunction
+    from simlens.lensing.cosmology import distances
+    from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
+    from simlens.mocks.catalogue import Catalogue
+    from simlens.mocks.generator import MockGenerator
+    from simlens.observing.figures import gallery
+    from simlens.observing.instrument import load_instrument
+    from simlens.observing.observation import Observation
+    from simlens.observing.render import Renderer
+    from simlens.runtime.errors import InputError
     from simlens.sources.build import load_library
 
 

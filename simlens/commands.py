@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from simlens.catalogue import Catalogue, catalogue_arrays, write_catalogue
-from simlens.figures import gallery
-from simlens.generator import MockGenerator, MockSettings, Seed
-from simlens.runs import RunSettings, SharedRunSettings, open_run
-from simlens.settings import PathText, parse, settings
+from simlens.mocks.catalogue import Catalogue, catalogue_arrays, write_catalogue
+from simlens.mocks.generator import MockGenerator, MockSettings, Seed
+from simlens.observing.figures import gallery
+from simlens.runtime.runs import RunSettings, SharedRunSettings, open_run
+from simlens.runtime.settings import PathText, parse, settings
 from simlens.sources.build import build_library, builtin_library
 from simlens.sources.library import SPLITS
 

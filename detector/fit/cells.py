@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.fit.lens_light import corrections
-from detector.fit.pixels import SIDES, Pixels
-from simlens.batch import Batch
+from detector.prepare.lens_light import corrections
+from detector.prepare.pixels import SIDES, Pixels
+from simlens.runtime.batch import Batch
 
 _FARTHEST = 2.4
 """Einstein radii. Light beyond this belongs to a neighbour."""

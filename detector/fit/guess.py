@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.fit import macro
-from detector.fit.pixels import Pixels
+from detector.prepare.pixels import Pixels
 
 GUESSES = 4
 _SIZE, _SPACING = 48, 0.1

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from simlens.lensing.ray_tracing import smooth_deflection
+from simlens.lensing.scene import Lens
 from simlens.profiles import multipoles
-from simlens.ray_tracing import smooth_deflection
-from simlens.scene import Lens
 
 FEW_TERMS = 5
 """Of the power law's series: enough for differences between lenses."""

@@ -12,11 +12,11 @@ from torch.nn import functional
 from detector.fit import macro
 from detector.fit.cells import Cells, Pyramid
 from detector.fit.inversion import Inversion, node_images
-from detector.fit.pixels import Pixels
 from detector.fit.projection import Projection, fixed_normal
 from detector.fit.source_grid import SourceGrid
-from simlens.batch import Batch
-from simlens.settings import Count, settings
+from detector.prepare.pixels import Pixels
+from simlens.runtime.batch import Batch
+from simlens.runtime.settings import Count, settings
 
 _STRENGTH_PROBES = 3
 _AFFINE = 6

@@ -19,9 +19,9 @@ from detector.imaging.scan import Scan, region
 from detector.imaging.search import search
 from detector.imaging.smooth import Hints, ModelSettings, fit_cutout
 from detector.imaging.verdict import POOR_FIT, judge
-from simlens.observation import Observation
-from simlens.runs import Arrays
-from simlens.settings import settings
+from simlens.observing.observation import Observation
+from simlens.runtime.runs import Arrays
+from simlens.runtime.settings import settings
 
 Depth = Literal["model", "scan", "search"]
 _SMALLEST, _LEAST_AREA = 32, 0.5

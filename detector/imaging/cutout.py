@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.fit.cells import Cells, Pyramid
-from detector.fit.neighbours import Surroundings
-from detector.fit.pixels import Pixels
-from simlens.observation import Observation
+from detector.prepare.neighbours import Surroundings
+from detector.prepare.pixels import Pixels
+from simlens.observing.observation import Observation
 
 _MOST = (560, 300, 450)
 """Blocks of 4², of 2² and of single pixels' fours: see `Cells.choose`. That is at most 2,810 cells."""

@@ -9,8 +9,8 @@ import torch
 from detector.fit import macro
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
-from simlens.grid import to_pixel
-from simlens.observation import Observation
+from simlens.lensing.grid import to_pixel
+from simlens.observing.observation import Observation
 
 _STAMP = 128
 

@@ -15,13 +15,13 @@ from detector.imaging.analysis import AnalysisSettings, Depth, analyse
 from detector.imaging.scan import THRESHOLD, Scan
 from detector.imaging.smooth import Hints
 from simlens import __version__
-from simlens.errors import InputError
-from simlens.lens_table import LensRow
-from simlens.observation import Observation
-from simlens.parallel import choose_device
+from simlens.lens_table.rows import LensRow
+from simlens.observing.observation import Observation
 from simlens.profiles.haloes import PseudoJaffe
-from simlens.runs import Arrays, Run
-from simlens.settings import parse
+from simlens.runtime.devices import choose_device
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import Arrays, Run
+from simlens.runtime.settings import parse
 
 _LEAST_SHARE = 0.25
 """Of a halo's linear signal that another band must show, within 2σ. A refitted smooth model hides some."""

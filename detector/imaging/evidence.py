@@ -15,11 +15,11 @@ from torch.nn import functional
 from detector.fit import macro
 from detector.fit.delaunay import Form, Mesh, Rays
 from detector.fit.inversion import Inversion, Prior, sparse_product
-from detector.fit.lens_light import corrections
 from detector.fit.projection import Projection
 from detector.imaging.cutout import Cutout
 from detector.imaging.mass import SLOPES, MassModel
-from simlens.psf import convolve
+from detector.prepare.lens_light import corrections
+from simlens.observing.psf import convolve
 
 LOG_STRENGTHS = (-14.0, 14.0)
 """The range of ln λ, the source's regularisation."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from detector.fit import macro
-from simlens.subhaloes import HaloSettings, Host, radii
+from simlens.dark_matter.subhaloes import HaloSettings, Host, radii
 
 KINDS = {"pseudo_jaffe": HaloSettings(profile="pseudo_jaffe"), "nfw": HaloSettings(profile="nfw")}
 LOG_MASS_PRIORS = {"pseudo_jaffe": (math.log10(4e6), math.log10(4e10)), "nfw": (7.0, 11.5)}

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from detector.imaging.evidence import Solution
 from detector.imaging.mass import LOG_MASS_PRIORS
-from simlens.subhaloes import HaloSettings
+from simlens.dark_matter.subhaloes import HaloSettings
 
 THRESHOLD = 50.0
 """Of Δln E."""

@@ -11,10 +11,10 @@ from torch import Tensor
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
 from detector.imaging.mass import KINDS, LOG_MASS_PRIORS
-from detector.imaging.race import clumpy_race
+from detector.imaging.multistart import clumpy_race
 from detector.imaging.scan import LOG_MASSES, THRESHOLD, Scan, near_neighbour
 from detector.imaging.smooth import remeshed
-from simlens.subhaloes import HaloSettings
+from simlens.dark_matter.subhaloes import HaloSettings
 
 WORTH_CHECKING = 15.0
 """A weaker candidate, in Δln E, is left as first fitted."""

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from detector.fit import macro
 from detector.fit.delaunay import Form
-from detector.fit.neighbours import Surroundings, peaks_in
-from detector.fit.pixels import Pixels
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution, SourcePlane
 from detector.imaging.mass import KINDS, MassModel
-from detector.imaging.race import smooth_race
-from simlens.cosmology import distances
-from simlens.observation import Observation
-from simlens.settings import PathText, settings
-from simlens.subhaloes import Host
+from detector.imaging.multistart import smooth_race
+from detector.prepare.neighbours import Surroundings, peaks_in
+from detector.prepare.pixels import Pixels
+from simlens.dark_matter.subhaloes import Host
+from simlens.lensing.cosmology import distances
+from simlens.observing.observation import Observation
+from simlens.runtime.settings import PathText, settings
 
 _FIELD = 8.0
 """Arcsec on a side. A larger cutout is cropped."""

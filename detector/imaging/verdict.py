@@ -16,7 +16,7 @@ from detector.imaging.nested import Sampled
 from detector.imaging.scan import THRESHOLD
 from detector.imaging.search import ODD_LENS, WORTH_CHECKING, Comparison
 from detector.imaging.smooth import remeshed
-from simlens.observation import Observation
+from simlens.observing.observation import Observation
 
 POOR_FIT = 1.6
 """χ² per cell."""

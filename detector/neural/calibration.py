@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 from scipy.special import log_ndtr
 
-from simlens.errors import InputError
+from simlens.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

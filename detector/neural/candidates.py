@@ -9,10 +9,10 @@ from torch import Tensor
 
 from detector.fit.cells import Cells
 from detector.fit.matched_filter import HALF_WIDTH, Frame, matched_filter
-from detector.fit.pixels import Pixels
 from detector.neural.detector import NeuralDetector
 from detector.neural.features import SCALES
-from simlens.observation import Observation
+from detector.prepare.pixels import Pixels
+from simlens.observing.observation import Observation
 
 
 @torch.no_grad()

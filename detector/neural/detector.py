@@ -12,15 +12,15 @@ from scipy.interpolate import interpn
 
 from detector.detections import OK, Detections
 from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
-from detector.fit.pixels import Pixels
 from detector.fit.smooth import SmoothFit
 from detector.neural.calibration import HIGHEST_RATE, Conditions, nominal_logit
 from detector.neural.model import Model, model_path
-from simlens.grid import to_pixel
-from simlens.observation import Observation
-from simlens.parallel import choose_device
+from detector.prepare.pixels import Pixels
+from simlens.lensing.grid import to_pixel
+from simlens.observing.observation import Observation
 from simlens.profiles.haloes import NFW
-from simlens.settings import PathText, Positive, parse, settings
+from simlens.runtime.devices import choose_device
+from simlens.runtime.settings import PathText, Positive, parse, settings
 
 REAL_MULTIPOLES = 0.01
 """What real lenses are taken to have."""

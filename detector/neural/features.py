@@ -9,9 +9,9 @@ from torch import Tensor
 
 from detector.fit import macro
 from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter, templates
-from detector.fit.pixels import Pixels
 from detector.fit.smooth import Estimate, SmoothFit
-from simlens.batch import Batch
+from detector.prepare.pixels import Pixels
+from simlens.runtime.batch import Batch
 
 SCALES = (0.1, 0.3, 0.9)
 """The templates' scale radii, in Einstein radii."""

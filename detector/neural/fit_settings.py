@@ -8,7 +8,7 @@ from torch import Tensor
 
 from detector.fit.smooth import Stage
 from detector.neural.features import Features
-from simlens.settings import Count, settings
+from simlens.runtime.settings import Count, settings
 
 _STAGES = "quick", "second", "fine", "race", "final"
 _TINY, _SMALL, _MEDIUM = (80, 24, 16), (144, 44, 32), (176, 64, 56)

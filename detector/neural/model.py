@@ -16,14 +16,14 @@ from torch.nn import functional
 from detector.detections import OK
 from detector.fit.guess import LensFinder
 from detector.neural.calibration import Calibration, Conditions
-from detector.neural.examination import Examination, Examiner
 from detector.neural.fit_settings import FitSettings
 from detector.neural.networks import NETWORKS, Examples, Network, PixelNetwork
+from detector.neural.staged_fit import Examination, Examiner
 from detector.neural.validity import Validity
-from simlens.errors import InputError
-from simlens.observation import Observation
-from simlens.settings import parse
-from simlens.storage import atomic, check_format
+from simlens.observing.observation import Observation
+from simlens.runtime.errors import InputError
+from simlens.runtime.settings import parse
+from simlens.runtime.storage import atomic, check_format
 
 KIND, FORMAT_VERSION = "simlens model", 1
 _NETWORKS = "finder", "network"

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck, resnet50
 
-from detector.fit.pixels import Pixels
-from detector.neural.examination import SUMMARY, Examination
 from detector.neural.features import MAPS, log_odds_in
-from simlens.batch import Batch
-from simlens.observation import Observation
+from detector.neural.staged_fit import SUMMARY, Examination
+from detector.prepare.pixels import Pixels
+from simlens.observing.observation import Observation
+from simlens.runtime.batch import Batch
 
 Examples = dict[str, Tensor]
 Input = Literal["residuals", "pixels"]

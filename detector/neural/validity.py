@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from detector.detections import OK
-from detector.neural.examination import Examination
-from simlens.generator import SkySettings
-from simlens.observation import Observation
+from detector.neural.staged_fit import Examination
+from simlens.mocks.generator import SkySettings
+from simlens.observing.observation import Observation
 
 _LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from simlens.errors import InputError
+from simlens.runtime.errors import InputError
 from simlens.sources.deep_field import deep_field_cutouts
 from simlens.sources.library import SourceLibrary, Split
 from simlens.sources.splits import SPLIT_LIST, assign_splits, listed_split, write_split_list

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import numpy as np
 from astropy.io import fits
 
-from simlens.errors import InputError
+from simlens.runtime.errors import InputError
 from simlens.sources.fits_stamps import stamp_cutout
 from simlens.sources.mosaic import mosaic_cutouts
 from simlens.sources.stamp import Cutout

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simlens.errors import InputError
-from simlens.storage import atomic, check_format
+from simlens.runtime.errors import InputError
+from simlens.runtime.storage import atomic, check_format
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

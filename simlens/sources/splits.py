@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from simlens.runtime.storage import atomic
 from simlens.sources.library import SPLITS, Split
 from simlens.sources.stamp import Cutout, Galaxy
-from simlens.storage import atomic
 
 SPLIT_LIST = Path(__file__).with_name("splits.csv")
 SHARES = np.array([0.65, 0.15, 0.20])

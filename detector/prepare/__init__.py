@@ -1,0 +1,1 @@
+"""From a raw cutout to one that is fit to model."""

@@ -1,0 +1,38 @@
+"""The `run` command: the whole chain, from lenses to a posterior and its report."""
+
+from pathlib import Path
+from typing import Any
+
+from inference.chain.mock_survey import run_mocks
+from inference.chain.own_lenses import run_table
+from sensitivity.commands import ExcessSettings
+from sensitivity.samples.selection import IMAGING, Table
+from simlens.dark_matter.mass_function import MassFunction
+from simlens.mocks.generator import LogMass
+from simlens.runtime.errors import InputError
+from simlens.runtime.runs import open_run
+from simlens.runtime.settings import parse, settings
+
+
+@settings
+class ChainSettings(ExcessSettings):
+    """Keys of `simlens run`."""
+
+    log_m_hm: LogMass | None = 9.0
+    """The truth behind a mock survey; None is CDM."""
+
+
+def run(**keys: Any) -> Path:
+    """Run the whole chain and give the path of `report.html`. Keywords: `ChainSettings`."""
+    config = parse(ChainSettings, keys)
+    lenses = config.select()
+    if config.model == IMAGING and not isinstance(lenses, Table):
+        raise InputError("model=imaging needs a lens table as input=.")
+    with open_run("run", config, lenses.inputs) as folder:
+        if not folder.finished("report.html"):
+            if isinstance(lenses, Table):
+                summary = run_table(folder, lenses, config)
+            else:
+                summary = run_mocks(folder, lenses, config, MassFunction(config.f_sub, config.log_m_hm))
+            folder.save_summary(summary)
+    return folder.path / "report.html"

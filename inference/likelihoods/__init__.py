@@ -1,0 +1,1 @@
+"""The likelihood of a survey, with a file for each kind."""

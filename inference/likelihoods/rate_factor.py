@@ -1,0 +1,116 @@
+"""E(M_hm, f_sub): the measured excess, as a factor on the expected number of detections."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import ndtr
+
+from inference.likelihoods.models import LOG_M_HM, MODELS, f_sub_edges
+from sensitivity.excess.measurement import Excess
+
+_COLD = 5.0
+"""Where CDM sits on the axis of log M_hm: no halo above 1e6 M☉ can tell the two apart."""
+_LIGHT = np.linspace(6, 9.5, 36)
+_POWER = np.array([model.per_dex(_LIGHT) @ 100**_LIGHT for model in MODELS])
+"""Σ m² of each model's light haloes, to which their joint effect is in proportion."""
+
+
+class Measured(NamedTuple):
+    """One experiment's factor."""
+
+    log_m_hm: float | None
+    f_sub: float
+    value: float
+    error: float
+
+
+@dataclass(frozen=True)
+class RateFactor:
+    """E for each of `MODELS` at one f_sub, with its standard error, and how CDM's changes at others."""
+
+    mean: np.ndarray
+    error: np.ndarray
+    f_subs: tuple[float, ...] = (0.01,)
+    shifts: tuple[float, ...] = (0.0,)
+    _quadratures: dict[tuple[float | None, int], tuple[np.ndarray, np.ndarray]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    @classmethod
+    def one(cls) -> Self:
+        """No population term."""
+        return cls(np.ones(len(MODELS)), np.zeros(len(MODELS)))
+
+    @classmethod
+    def of(cls, excess: Excess) -> Self:
+        rows = [row for row in excess.of_kind("mass_function") if math.isfinite(row.rate_factor)]
+        points = [Measured(row.log_m_hm, row.f_sub, row.rate_factor, row.excess_error) for row in rows]
+        return cls.through(points) if points else cls.one()
+
+    @classmethod
+    def through(cls, points: Sequence[Measured]) -> Self:
+        """Smooth curves through measured factors. The first point's f_sub is the one at which M_hm varies."""
+        base = points[0].f_sub
+        curve, shifts = cls(*_regression([point for point in points if point.f_sub == base])), {base: 0.0}
+        for point in points:
+            if point.f_sub != base and point.log_m_hm is None:
+                # A shift is believed as far as it stands out from its error, given that 0.5 is a usual size.
+                shifts[point.f_sub] = (point.value - curve.mean[0]) / (1 + (point.error / 0.5) ** 2)
+        f_subs, values = zip(*sorted(shifts.items()), strict=True)
+        return replace(curve, f_subs=f_subs, shifts=values)
+
+    def at(self, f_sub: np.ndarray) -> np.ndarray:
+        """[models, len(f_sub)]. It is constant beyond the f_sub that were measured."""
+        shift = np.interp(np.log(f_sub), np.log(self.f_subs), self.shifts)
+        return np.maximum(self.mean[:, None] + np.outer(_POWER / _POWER[0], shift), 0.05)
+
+    def quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
+        """Nodes of f_sub × E, [models, n], and their weights in each bin of f_sub, [models, bins, n].
+
+        E is log-normal. The likelihood sees only the product, so one row of nodes serves all bins. They lie close
+        enough for a peak whose width in the logarithm is 1 / `sharpness`.
+        """
+        key = f_sub, 8 * math.ceil(sharpness / 8)
+        if key not in self._quadratures:
+            self._quadratures[key] = self._quadrature(*key)
+        return self._quadratures[key]
+
+    def _quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
+        edges = f_sub_edges(f_sub)
+        width = np.sqrt(np.log1p((self.error / self.mean) ** 2))[:, None] + 1e-9
+        bounds = np.log(edges * self.at(edges)) - width**2 / 2
+        low, high = bounds.min(1) - 6 * width[:, 0], bounds.max(1) + 6 * width[:, 0]
+        cuts = np.linspace(low, high, (41 if f_sub else 201) + math.ceil((high - low).max() * sharpness), axis=1)
+        nodes = (cuts[:, 1:] + cuts[:, :-1]) / 2
+        if f_sub is None:
+            # Averaging a bin's edge over a cell keeps the weights exact where E has no error.
+            blur = np.hypot(width, np.diff(cuts[:, :2]) / math.sqrt(12))[..., None]
+            weight = np.abs(np.diff(ndtr((nodes[:, None] - bounds[..., None]) / blur), axis=1)) + 1e-300
+        else:
+            weight = np.exp(-(((nodes - bounds[:, :1]) / width) ** 2) / 2)[:, None]
+        return np.exp(nodes), weight / weight.sum(2, keepdims=True)
+
+
+def _regression(points: Sequence[Measured]) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and error of a Gaussian process over log M_hm.
+
+    Joining noisy points directly would put their scatter into the posterior as structure. The prior is any
+    constant, plus variations over 2.5 dex as large as the mean excess over 1, and at least 0.2. Precise
+    points are followed exactly.
+    """
+    measured = np.array([max(point.log_m_hm or _COLD, _COLD) for point in points])
+    values, errors = np.array([point[2:] for point in points]).T
+    wanted = np.append(_COLD, LOG_M_HM)
+    variation = max(0.2, abs(float(np.average(values, weights=1 / (errors**2 + 1e-4))) - 1))
+
+    def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        distance = math.sqrt(5) * np.abs(a[:, None] - b) / 2.5
+        return 100 + variation**2 * (1 + distance + distance**2 / 3) * np.exp(-distance)
+
+    cross = covariance(measured, wanted)
+    gain = np.linalg.solve(covariance(measured, measured) + np.diag(errors**2 + 1e-10), cross)
+    variance = covariance(wanted, wanted).diagonal() - (gain * cross).sum(0)
+    return np.maximum(1 + (values - 1) @ gain, 0.05), np.sqrt(variance.clip(min=0))

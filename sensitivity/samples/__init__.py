@@ -1,0 +1,1 @@
+"""The lenses that maps and trials are made for."""

@@ -1,0 +1,1 @@
+"""Which haloes exist: mass functions, concentrations and draws."""

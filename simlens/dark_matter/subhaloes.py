@@ -1,0 +1,177 @@
+"""Drawing the subhaloes of a lens: a few for training, or a whole population."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from simlens.dark_matter import concentration
+from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
+from simlens.lensing.scene import MAX_SUBHALOES, Scene, Subhaloes
+from simlens.profiles.haloes import NFW, HaloProfile, PseudoJaffe, TruncatedNFW
+from simlens.runtime.errors import InputError
+from simlens.runtime.settings import NonNegative, Positive, Range, settings
+
+
+@settings
+class HaloSettings:
+    """What subhaloes are like."""
+
+    profile: Literal["nfw", "truncated_nfw", "pseudo_jaffe"] = "nfw"
+    truncation: Positive = 5.0
+    """For `truncated_nfw`, in scale radii."""
+    relation: concentration.Relation = "oriordan2023"
+    concentration_factor: Annotated[float, Field(ge=0.1, le=30)] = 1.0
+    """Divides every radius at fixed mass. Above 1 it mimics the core collapse of self-interacting models."""
+    scatter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Log-normal, in dex of radius."""
+    warm_concentrations: bool = False
+    compensate: bool = False
+    """Add a negative sheet that cancels a population's expected mass within 2θ_E."""
+
+    @property
+    def shape(self) -> HaloProfile:
+        if self.profile == "truncated_nfw":
+            return TruncatedNFW(self.truncation)
+        return NFW() if self.profile == "nfw" else PseudoJaffe()
+
+
+@settings
+class TrainingHaloes:
+    """O'Riordan's training draws: half the images have none, and the rest a few of any concentration."""
+
+    share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Of images with subhaloes."""
+    count: Range[Annotated[int, Field(ge=1, le=1000)]] = (1, 4)
+    v_max: Range[Positive] = (10, 158)
+    """km/s, log-uniform."""
+    r_max: Range[Positive] = (1, 28)
+    """kpc, log-uniform."""
+    distance: Range[NonNegative] = (0, 2)
+    """From the lens, in Einstein radii, uniform in area."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """The numbers about one lens that its subhaloes depend on."""
+
+    x: float
+    y: float
+    einstein_radius: float
+    mass: float
+    """M☉ within 2θ_E."""
+    kpc_per_arcsec: float
+    critical_density: float
+    hubble_constant: float
+
+    @classmethod
+    def all_of(cls, scene: Scene, hubble_constant: float) -> list[Self]:
+        lens, geometry = scene.lens, scene.geometry
+        columns = (
+            lens.x,
+            lens.y,
+            lens.einstein_radius,
+            scene.host_mass,
+            geometry.kpc_per_arcsec,
+            geometry.critical_density,
+        )
+        return [cls(*row, hubble_constant=hubble_constant) for row in torch.stack(columns, 1).tolist()]  # type: ignore[misc]
+
+    def positions(self, area: np.ndarray, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """x and y at radii that enclose `area` times the area of the Einstein ring."""
+        radius, angle = self.einstein_radius * np.sqrt(area), (2 * np.pi * turns).astype(np.float32)
+        return self.x + radius * np.cos(angle), self.y + radius * np.sin(angle)
+
+
+def radii(
+    mass: np.ndarray,
+    host: Host,
+    haloes: HaloSettings,
+    log_m_hm: float | None = None,
+    random: np.random.Generator | None = None,
+) -> np.ndarray:
+    """Radii in kpc of haloes of `mass`. Without `random` they are the median ones."""
+    if haloes.profile == "pseudo_jaffe":
+        # The tidal radius on the Einstein ring, r_t² = κ_0,sub θ_E, with M = π Σ_crit r_t κ_0,sub.
+        radius = np.cbrt(mass * host.einstein_radius / (math.pi * host.critical_density)) * host.kpc_per_arcsec
+    else:
+        radius = concentration.r_max(mass, haloes.relation, host.hubble_constant)
+    if haloes.warm_concentrations and log_m_hm is not None:
+        radius = radius * concentration.warm_inflation(mass, log_m_hm)
+    if haloes.scatter and random is not None:
+        radius = radius * 10 ** random.normal(0, haloes.scatter, len(mass))
+    return radius / haloes.concentration_factor
+
+
+def draw_training(random: np.random.Generator, host: Host, haloes: HaloSettings, draws: TrainingHaloes) -> np.ndarray:
+    """[4, n] mass, radius, x and y."""
+    count = random.integers(*draws.count, endpoint=True) if random.random() < draws.share else 0
+    v_max, r_max = (
+        np.exp(random.uniform(np.log(low), np.log(high), count)) for low, high in (draws.v_max, draws.r_max)
+    )
+    inner, outer = draws.distance
+    position = host.positions(random.uniform(inner**2, outer**2, count), random.random(count))
+    return np.stack([concentration.m_max(v_max, r_max), r_max / haloes.concentration_factor, *position])
+
+
+def draw_population(
+    random: np.random.Generator, host: Host, haloes: HaloSettings, mass_function: MassFunction
+) -> np.ndarray:
+    """[4, n] mass, radius, x and y of a Poisson population, uniform within 2θ_E."""
+    per_mass = float(mass_function.above())
+    if host.mass * per_mass > 0.99 * MAX_SUBHALOES:
+        raise InputError(f"A lens would hold over {MAX_SUBHALOES:,} subhaloes: lower f_sub, or set log_m_cutoff.")
+    rank, area, turns = random.random((3, random.poisson(host.mass * per_mass)))
+    mass = np.exp(math.log(10) * mass_function.log_mass_at(np.sort(rank) * per_mass))
+    return np.stack([mass, radii(mass, host, haloes, mass_function.log_m_hm, random), *host.positions(4 * area, turns)])
+
+
+def mean_population(host: Host, haloes: HaloSettings, mass_function: MassFunction) -> np.ndarray:
+    """[4, n] haloes that add up to a population's mean convergence, with no clumps.
+
+    The mean is a uniform disc blurred by the haloes' profiles. Here equal, tiny shares of the mass sit on an
+    even spiral lattice, each as wide as the haloes that it stands for.
+    """
+    index = np.arange(2**14) + 0.5
+    log_mass, mass = _mass_bins(host, mass_function)
+    share = (mass.cumsum() - mass / 2) / (mass.sum() or 1)
+    stands_for = 10 ** np.interp(index * math.sqrt(2) % 1, share, log_mass)
+    position = host.positions(4 * index / len(index), index * (math.sqrt(5) - 1) / 2 % 1)
+    radius = radii(stands_for, host, haloes, mass_function.log_m_hm)
+    return np.stack([np.full(len(index), mass.sum() / len(index)), radius, *position])
+
+
+def assemble(
+    rows: Sequence[np.ndarray],
+    hosts: Sequence[Host],
+    haloes: HaloSettings,
+    mass_function: MassFunction | None = None,
+) -> Subhaloes:
+    """One batch from each image's draws, with the compensating sheet if they are from a `mass_function`."""
+    subhaloes = Subhaloes.padded(rows, haloes.shape)
+    if haloes.compensate and mass_function is not None:
+        sheet = [-_mean_density(host, haloes, mass_function) for host in hosts]
+        return replace(subhaloes, sheet=torch.tensor(sheet, dtype=torch.float64))
+    return subhaloes
+
+
+def _mass_bins(host: Host, mass_function: MassFunction) -> tuple[np.ndarray, np.ndarray]:
+    """Bins of log mass, and the expected total mass of the haloes in each."""
+    edges = np.linspace(mass_function.lowest, LOG_MASS_RANGE[1], 101)
+    middle = (edges[1:] + edges[:-1]) / 2
+    return middle, host.mass * mass_function.per_dex(middle) * np.diff(edges) * 10**middle
+
+
+def _mean_density(host: Host, haloes: HaloSettings, mass_function: MassFunction) -> float:
+    """A population's expected surface density within 2θ_E, in M☉ / arcsec²."""
+    log_mass, mass = _mass_bins(host, mass_function)
+    shape, disc = haloes.shape, 2 * host.einstein_radius
+    scale = radii(10**log_mass, host, haloes, mass_function.log_m_hm) / shape.radius_per_scale / host.kpc_per_arcsec
+    # From a random point in a random direction, the disc's edge is 2 sin t radii away with density ∝ cos² t.
+    turn = (np.arange(64) + 0.5) * np.pi / 128
+    inside = shape.projected_mass(torch.from_numpy(2 * disc * np.sin(turn) / scale[:, None])).numpy()
+    return float(mass @ np.average(inside, 1, np.cos(turn) ** 2)) / (math.pi * disc**2)

@@ -1,0 +1,1 @@
+"""Cosmology, scenes and ray tracing."""

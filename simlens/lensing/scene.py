@@ -1,0 +1,203 @@
+"""The truth behind a batch of B images. Angles are in arcsec from the image centre, or radians from +x."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from simlens.dark_matter import concentration
+from simlens.lensing.cosmology import Geometry
+from simlens.profiles import power_law
+from simlens.profiles.haloes import NFW, HaloProfile
+from simlens.runtime.batch import Batch
+from simlens.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from simlens.sources.library import SourceLibrary
+
+Value = ArrayLike | Tensor
+MAX_SUBHALOES = 1_000_000
+"""Per image. CDM at f_sub = 0.1 puts about 10,000 in a massive lens."""
+
+
+def _columns(*values: Value) -> list[Tensor]:
+    """Numbers, arrays and tensors as float64 columns of one length."""
+    columns = [torch.atleast_1d(torch.as_tensor(value, dtype=torch.float64)) for value in values]
+    if not all(column.isfinite().all() for column in columns):
+        raise InputError("A scene's parameters must be finite.")
+    return list(torch.broadcast_tensors(*columns))
+
+
+@dataclass(frozen=True)
+class Lens(Batch):
+    """An elliptical power law with external shear and multipoles. Fields are [B] unless stated."""
+
+    einstein_radius: Tensor
+    slope: Tensor
+    axis_ratio: Tensor
+    position_angle: Tensor
+    x: Tensor
+    y: Tensor
+    shear_1: Tensor
+    shear_2: Tensor
+    multipole_amplitude: Tensor
+    """[B, 3] fractions of the convergence, for orders 1, 3 and 4."""
+    multipole_angle: Tensor
+    """[B, 3] from the major axis."""
+    elliptical_multipoles: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        einstein_radius: Value,
+        *,
+        slope: Value = 2.0,
+        axis_ratio: Value = 1.0,
+        position_angle: Value = 0.0,
+        x: Value = 0.0,
+        y: Value = 0.0,
+        shear_1: Value = 0.0,
+        shear_2: Value = 0.0,
+        multipole_amplitude: Value = (0.0, 0.0, 0.0),
+        multipole_angle: Value = (0.0, 0.0, 0.0),
+        elliptical_multipoles: bool = False,
+    ) -> Self:
+        """Lenses from numbers or arrays, which broadcast."""
+        columns = _columns(einstein_radius, slope, axis_ratio, position_angle, x, y, shear_1, shear_2)
+        radius, gamma, ratio = columns[:3]
+        if not ((radius > 0) & (gamma > 1) & (gamma < 3) & (ratio >= 0.1) & (ratio <= 1)).all():
+            raise InputError("A lens needs einstein_radius > 0, 1 < slope < 3 and 0.1 ≤ axis_ratio ≤ 1.")
+        columns += [value.expand(len(radius), 3) for value in _columns(multipole_amplitude, multipole_angle)]
+        return cls(*columns, elliptical_multipoles=elliptical_multipoles)  # type: ignore[misc, arg-type]
+
+
+@dataclass(frozen=True)
+class Source(Batch):
+    """A library galaxy placed in the source plane."""
+
+    stamp: Tensor
+    """[B, n, n], summing to 1."""
+    galaxy: Tensor
+    """Index into the library."""
+    stamp_scale: Tensor
+    """Arcsec per stamp pixel."""
+    half_light_radius: Tensor
+    flux: Tensor
+    """Unlensed, in e⁻/s."""
+    x: Tensor
+    y: Tensor
+    angle: Tensor
+    parity: Tensor
+    """−1 for a mirrored galaxy, else 1."""
+
+    @classmethod
+    def of(
+        cls,
+        library: "SourceLibrary",
+        galaxy: Value,
+        *,
+        half_light_radius: Value = 0.15,
+        flux: Value = 5.0,
+        x: Value = 0.0,
+        y: Value = 0.0,
+        angle: Value = 0.0,
+        parity: Value = 1.0,
+    ) -> Self:
+        """Sources from numbers or arrays, which broadcast."""
+        index, radius, *placement = _columns(galaxy, half_light_radius, flux, x, y, angle, parity)
+        if not ((radius > 0) & (index >= 0) & (index < len(library))).all():
+            raise InputError(f"A source needs half_light_radius > 0 and 0 ≤ galaxy < {len(library)}.")
+        index = index.long()
+        return cls(library.stamps[index], index, radius / library.half_light_radius[index], radius, *placement)
+
+
+@dataclass(frozen=True)
+class LensLight(Batch):
+    """A de Vaucouleurs galaxy with the centre and shape of the lens."""
+
+    flux: Tensor
+    """e⁻/s."""
+    half_light_radius: Tensor
+
+    @classmethod
+    def of(cls, flux: Value, half_light_radius: Value) -> Self:
+        """Lens galaxies from numbers or arrays, which broadcast."""
+        return cls(*_columns(flux, half_light_radius))
+
+
+@dataclass(frozen=True)
+class Subhaloes(Batch):
+    """Up to N haloes per image, [B, N]. Shorter rows are padded with zero mass."""
+
+    mass: Tensor
+    """M☉, as the profile defines it."""
+    radius: Tensor
+    """kpc, as the profile defines it: r_max for NFW."""
+    x: Tensor
+    y: Tensor
+    sheet: Tensor
+    """[B] uniform surface density in M☉ / arcsec² about the lens, negative where it offsets the haloes."""
+    profile: HaloProfile = field(default_factory=NFW)
+
+    @classmethod
+    def of(
+        cls, mass: Value, x: Value, y: Value, radius: Value | None = None, profile: HaloProfile | None = None
+    ) -> Self:
+        """Haloes from numbers, [N] arrays (one image) or [B, N] arrays. `radius` defaults to the CDM r_max."""
+        if radius is None:
+            radius = concentration.r_max(torch.as_tensor(mass).detach().clamp(min=1).cpu().numpy())
+        masses, radii, xs, ys = (torch.atleast_2d(column) for column in _columns(mass, radius, x, y))
+        if masses.shape[1] > MAX_SUBHALOES or not ((masses >= 0) & (radii > 0)).all():
+            raise InputError(f"Subhaloes need mass ≥ 0 and radius > 0, and at most {MAX_SUBHALOES:,} fit an image.")
+        return cls(masses, radii, xs, ys, masses.new_zeros(len(masses)), profile or NFW())
+
+    @classmethod
+    def padded(cls, rows: Sequence[np.ndarray], profile: HaloProfile | None = None) -> Self:
+        """From one [4, n] array of mass, radius, x and y per image."""
+        table = np.zeros((4, len(rows), max(row.shape[1] for row in rows)))
+        table[1] = 1
+        for i, row in enumerate(rows):
+            table[:, i, : row.shape[1]] = row
+        mass, radius, x, y = torch.from_numpy(table)
+        return cls(mass, radius, x, y, mass.new_zeros(len(rows)), profile or NFW())
+
+    @property
+    def count(self) -> Tensor:
+        """[B] haloes in each image."""
+        return (self.mass > 0).sum(1)
+
+
+@dataclass(frozen=True)
+class Scene(Batch):
+    """Everything on the sky. A part with one row serves the whole batch."""
+
+    lens: Lens
+    source: Source
+    geometry: Geometry
+    subhaloes: Subhaloes | None = None
+    light: LensLight | None = None
+
+    def __post_init__(self) -> None:
+        sizes = {name: len(part) for name, part in self._parts().items()}
+        size = max(sizes.values())
+        for name, part in self._parts().items():
+            if sizes[name] == 1 < size:
+                object.__setattr__(self, name, part.map(lambda tensor: tensor.expand(size, *tensor.shape[1:])))
+            elif sizes[name] != size:
+                raise InputError(f"The parts of a scene differ in length: {sizes}.")
+
+    def with_subhaloes(self, subhaloes: Subhaloes | None) -> Self:
+        """The same lenses and sources with other subhaloes."""
+        return replace(self, subhaloes=subhaloes)
+
+    @property
+    def host_mass(self) -> Tensor:
+        """[B] projected mass of the smooth lens within 2θ_E, in M☉."""
+        area = math.pi * (2 * self.lens.einstein_radius) ** 2
+        convergence = power_law.mean_convergence(2, self.lens.slope, self.lens.axis_ratio)
+        return area * convergence * self.geometry.critical_density

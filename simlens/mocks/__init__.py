@@ -1,0 +1,1 @@
+"""Lens populations, the mock generator and catalogues."""

@@ -1,0 +1,1 @@
+"""Instruments, PSFs, noise, the renderer and what it delivers."""

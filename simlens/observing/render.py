@@ -1,0 +1,192 @@
+"""The one renderer: scenes in, images and observations out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from simlens.lensing import ray_tracing
+from simlens.lensing.halo_field import HEAVIEST
+from simlens.lensing.ray_tracing import Plan
+from simlens.lensing.scene import Scene
+from simlens.observing.instrument import Instrument, correlated
+from simlens.observing.observation import Observation
+from simlens.observing.psf import convolve, distorted
+from simlens.observing.signal_to_noise import flux_factor, total_signal_to_noise
+from simlens.runtime.devices import choose_device, map_chunks
+from simlens.runtime.errors import InputError
+from simlens.runtime.settings import settings
+
+_RAYS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**25, "meta": 2**25}
+
+
+@settings
+class Systematics:
+    """How real images depart from ideal ones. All are off by default."""
+
+    noise_correlation: Annotated[float, Field(ge=0, le=0.7)] = 0.0
+    """Between adjacent pixels. The noise map stays the true per-pixel σ."""
+    psf_variation: Annotated[float, Field(ge=0, le=0.3)] = 0.0
+    """Each image's PSF differs from the instrument's by up to this fraction in size and ellipticity."""
+    psf_error: Annotated[float, Field(ge=0, le=0.3)] = 0.0
+    """The same again, but left out of the PSF that the observation states."""
+    galaxy_structure: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The lens galaxy's profile and shape depart from de Vaucouleurs's law by up to this, in log brightness."""
+
+
+class Renderer:
+    """Renders scenes with one instrument on one device.
+
+    `exact=True` sums every subhalo directly in float64. That is the reference for the default fast path, and
+    its `image` is differentiable in the parameters of lens and subhaloes.
+    """
+
+    def __init__(
+        self,
+        instrument: Instrument,
+        device: str | torch.device | None = None,
+        *,
+        exact: bool = False,
+        keep_lens_light: bool = False,
+        systematics: Systematics | None = None,
+    ) -> None:
+        self.instrument, self.grid = instrument, instrument.grid
+        self.device = device if isinstance(device, torch.device) else choose_device(device)
+        self.exact, self.keep_lens_light = exact, keep_lens_light
+        self.systematics = systematics or Systematics()
+        self.dtype = torch.float64 if exact else torch.float32
+        self.psf = instrument.kernel.to(self.device, self.dtype)
+
+    @property
+    def ideal(self) -> bool:
+        """Whether its images have an exact PSF, uncorrelated noise and no lens galaxy."""
+        return self.systematics == Systematics() and not self.keep_lens_light
+
+    def image(self, scene: Scene) -> Tensor:
+        """[B, H, W] noiseless lensed sources in e⁻/s, after the PSF and without the lens galaxy."""
+
+        def render(rows: slice) -> Tensor:
+            return self._expose(scene[rows], self.psf)[0]
+
+        chunks = self._chunks(scene)
+        return torch.cat(list(map(render, chunks)) if self.exact else map_chunks(render, chunks, self.device))
+
+    def observe(self, scene: Scene, seeds: int | Sequence[Sequence[int]] | None = 0) -> Observation:
+        """Noisy observations. `seeds` is one number, one key per image, or None to add no noise."""
+        return self.observe_at(scene, seeds)[0]
+
+    def observe_at(
+        self, scene: Scene, seeds: int | Sequence[Sequence[int]] | None, signal_to_noise: Tensor | None = None
+    ) -> tuple[Observation, Scene]:
+        """`observe`, and the scene with the source fluxes that give its smooth lenses `signal_to_noise`."""
+        keys = [(seeds, i) for i in range(len(scene))] if isinstance(seeds, int) else seeds
+        if keys is not None and len(keys) != len(scene):
+            raise InputError(f"There are {len(keys)} seeds for {len(scene)} scenes.")
+
+        def render(rows: slice) -> tuple[Observation, Tensor]:
+            target = None if signal_to_noise is None else self._upload(signal_to_noise[rows])
+            return self._observe(scene[rows], None if keys is None else keys[rows], target)
+
+        observations, factors = zip(*map_chunks(render, self._chunks(scene), self.device), strict=True)
+        if signal_to_noise is not None:
+            flux = scene.source.flux * torch.cat(factors).to(scene.source.flux)
+            scene = replace(scene, source=replace(scene.source, flux=flux))
+        return Observation.join(observations), scene
+
+    def signal_to_noise(self, scene: Scene) -> Tensor:
+        """[B] total S/N of the lensed images."""
+        arcs, galaxy, _ = self._expose(scene, self.psf)
+        return total_signal_to_noise(arcs, self.instrument.variance(arcs + galaxy))
+
+    def _upload(self, values: Tensor) -> Tensor:
+        return values.to(self.device, self.dtype, non_blocking=self.device.type != "cpu")
+
+    def _chunks(self, scene: Scene) -> list[slice]:
+        rays = self.grid.height * self.grid.width * self.grid.supersampling**2
+        crowded = scene.subhaloes is not None and scene.subhaloes.x.shape[1] > HEAVIEST
+        rays *= 3 if crowded else 1  # The mesh needs that much more memory.
+        size = max(1, _RAYS_PER_CHUNK[self.device.type] // rays)
+        return [slice(start, start + size) for start in range(0, len(scene), size)]
+
+    def _expose(
+        self, scene: Scene, psf: Tensor, target: Tensor | None = None, ripples: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Noiseless lensed source and lens galaxy, and the factor on the source's flux that meets `target`."""
+        plan, grid = Plan.of(scene, self.exact), self.grid
+        scene = scene.to(self.device, self.dtype)
+        brightness = ray_tracing.source_brightness(scene.source, grid)
+        smooth = ray_tracing.trace_smooth(scene.lens, grid, plan)
+        perturbed = ray_tracing.perturb(smooth, scene, grid, plan)
+        arcs = convolve(ray_tracing.lensed_light(brightness, scene.source, perturbed, grid), psf)
+
+        galaxy = torch.zeros_like(arcs)
+        if scene.light is not None:
+            galaxy = ray_tracing.galaxy_light(scene.light, scene.lens, grid)
+            if ripples is not None:
+                galaxy = galaxy * ray_tracing.galaxy_structure(ripples, scene.lens, grid)
+            # The galaxy goes on beyond the frame, so its light spills in as well as out.
+            margin = psf.shape[-1] // 2 + 1
+            padded = functional.pad(galaxy, [margin] * 4, "replicate")
+            galaxy = convolve(padded, psf)[:, margin:-margin, margin:-margin]
+        if target is None:
+            return arcs, galaxy, torch.ones_like(scene.source.flux)
+        unperturbed = arcs
+        if perturbed is not smooth:
+            unperturbed = convolve(ray_tracing.lensed_light(brightness, scene.source, smooth, grid), psf)
+        factor = flux_factor(unperturbed, self.instrument.variance(galaxy), self.instrument.exposure, target)
+        return arcs * factor[:, None, None], galaxy, factor
+
+    def _observe(
+        self, scene: Scene, keys: Sequence[Sequence[int]] | None, target: Tensor | None
+    ) -> tuple[Observation, Tensor]:
+        stated_psf = true_psf = self.psf
+        ripples = None
+        if keys is not None:
+            noise, distortions, shapes = self._draw(keys)
+            if structure := self.systematics.galaxy_structure:
+                ripples = structure * shapes
+            variation, error = self.systematics.psf_variation, self.systematics.psf_error
+            if variation:
+                stated_psf = true_psf = distorted(self.psf.expand(len(scene), -1, -1), variation * distortions[:, 0])
+            if error:
+                true_psf = distorted(stated_psf.expand(len(scene), -1, -1), error * distortions[:, 1])
+        arcs, galaxy, factor = self._expose(scene, true_psf, target, ripples)
+        counts = arcs + galaxy
+        if keys is not None:
+            counts = counts.addcmul_(noise, self.instrument.variance(counts).sqrt_())
+        geometry = scene.geometry.to(self.device, self.dtype)
+        observation = Observation(
+            image=counts if self.keep_lens_light else counts - galaxy,
+            # From the noisy counts, as for real data: the true variance would give the noiseless image away.
+            noise=self.instrument.variance(counts).sqrt_(),
+            psf=stated_psf.expand(len(scene), -1, -1),
+            mask=torch.zeros_like(counts, dtype=torch.bool),
+            pixel_scale=torch.full_like(factor, self.instrument.pixel_scale),
+            z_lens=geometry.z_lens,
+            z_source=geometry.z_source,
+            has_lens_light=torch.full_like(factor, self.keep_lens_light and scene.light is not None, dtype=torch.bool),
+        )
+        return observation, factor
+
+    def _draw(self, keys: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor]:
+        """Unit noise, PSF distortions and galaxy ripples, drawn on the host so that every device gives one mock."""
+        correlation = self.systematics.noise_correlation
+        border = 2 if correlation else 0
+        white = np.empty((len(keys), self.grid.height + border, self.grid.width + border), np.float32)
+        distortions, ripples = np.empty((len(keys), 2, 3)), np.empty((len(keys), 2, len(ray_tracing.RIPPLES)))
+        for i, key in enumerate(keys):
+            random = np.random.default_rng(key)
+            distortions[i] = random.uniform(-1, 1, (2, 3))
+            random.standard_normal(dtype=np.float32, out=white[i])
+            ripples[i] = random.uniform(-1, 1, ripples.shape[1:])
+        noise = self._upload(torch.from_numpy(white))
+        return (
+            correlated(noise, correlation) if correlation else noise,
+            self._upload(torch.from_numpy(distortions)),
+            self._upload(torch.from_numpy(ripples)),
+        )

@@ -1,0 +1,52 @@
+"""Where work runs: the choice of device, and how a CPU's cores share it."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from os import getpid
+
+import torch
+
+from simlens.runtime.errors import InputError
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The device called `name`; by default a CUDA GPU where there is one, else the CPU."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if {"cuda": "cuda:0"}.get(str(name), str(name)) not in present:
+        raise InputError(f"device={name} is not present. This machine has: {', '.join(present)}.")
+    return torch.device(name)
+
+
+def map_chunks[Item, Result](
+    function: Callable[[Item], Result], chunks: Sequence[Item], device: torch.device
+) -> list[Result]:
+    """`function` of each chunk, in order and without gradients.
+
+    On a CPU each core takes whole chunks. They then stay in its cache, and no core waits for another after
+    every small tensor operation, as it does when torch splits each operation between them.
+    """
+    run = torch.no_grad()(function)
+    cores = torch.get_num_threads()
+    if device.type != "cpu" or cores == 1 or len(chunks) == 1:
+        return [run(chunk) for chunk in chunks]
+    results = list(_pool(cores, getpid()).map(run, chunks))
+    torch.set_num_threads(cores)  # The workers' setting would otherwise pass to threads started later.
+    return results
+
+
+@cache
+def _pool(cores: int, process: int) -> ThreadPoolExecutor:
+    """One pool per process, because a forked child inherits no threads."""
+
+    # glibc hands freed memory straight back to the system until it has seen a block this large come and go.
+    # Faulting it in again for every chunk would cost a fifth of the time.
+    torch.empty(2**25 - 2**14, dtype=torch.uint8)
+
+    def use_one_core() -> None:
+        torch.get_num_threads()  # Runs torch's lazy set-up of this thread, which would undo the next line.
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(cores, initializer=use_one_core)

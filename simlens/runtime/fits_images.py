@@ -1,0 +1,107 @@
+"""Images from FITS files, whatever their byte order, scaling, compression or layout."""
+
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from astropy import units
+from astropy.io import fits
+from astropy.utils.exceptions import AstropyWarning
+
+from simlens.observing.observation import MAX_IMAGE_SIZE
+from simlens.runtime.errors import InputError
+
+_DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, zlib.error, fits.VerifyError, AstropyWarning)
+
+
+@contextmanager
+def open_fits(path: str | Path) -> Iterator[fits.HDUList]:
+    """Open a local FITS file. One that is absent, damaged or cut short raises InputError."""
+    try:
+        with warnings.catch_warnings(), Path(path).open("rb") as file:
+            warnings.simplefilter("ignore", AstropyWarning)
+            warnings.filterwarnings("error", "File may have been truncated|Error validating header")
+            with fits.open(file, memmap=False, uint=False) as extensions:
+                yield extensions
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split(". ")[0].split())
+        raise InputError(f"Cannot read {path} as FITS: {cause.rstrip('.')}.") from None
+
+
+def image_names(path: str | Path) -> list[str]:
+    """The extensions that hold an image: upper-case names, or numbers for those that have no name."""
+    with open_fits(path) as extensions:
+        return list(_images(extensions).values())
+
+
+def read_image(path: str | Path, extension: str | None = None) -> tuple[np.ndarray, fits.Header]:
+    """A 2-D native float64 array, with NaN for blank pixels, and its header.
+
+    `extension` is a name in any case, or a number. The default is SCI, or else the file's first image.
+    """
+    with open_fits(path) as extensions:
+        images = _images(extensions)
+        if not images:
+            raise InputError(f"{path} holds no image.")
+        if extension is None:
+            extension = "SCI" if "SCI" in images.values() else str(min(images))
+        matches = [index for index, name in images.items() if extension.upper() in (name, str(index))]
+        if not matches:
+            raise InputError(f"{path} has no image extension {extension}, only {', '.join(images.values())}.")
+        if len(matches) > 1:
+            raise InputError(
+                f"{path} has {len(matches)} extensions named {extension}. "
+                f"Choose one by number, as in {Path(path).name}[{matches[0]}]."
+            )
+        unit, origin = extensions[matches[0]], f"{path}[{images[matches[0]]}]"
+        size = "×".join(map(str, unit.shape))
+        if any(side != 1 for side in unit.shape[:-2]):
+            raise InputError(f"{origin} is a {size} cube, not a 2-D image.")
+        if max(unit.shape) > MAX_IMAGE_SIZE:
+            raise InputError(f"{origin} is {size} pixels, over the limit of {MAX_IMAGE_SIZE} a side. Use a cutout.")
+        return np.array(unit.data, dtype=np.float64).reshape(unit.shape[-2:]), unit.header
+
+
+def wcs_matrix(header: fits.Header, origin: str) -> np.ndarray | None:
+    """From pixel offsets to arcsec east and north, by the CD, or CDELT and PC, keywords; None without them."""
+    axes = (1, 2)
+    try:
+        if any(f"CD{i}_{j}" in header for i in axes for j in axes):
+            matrix = np.array([[float(header.get(f"CD{i}_{j}", 0)) for j in axes] for i in axes])
+        elif any(keyword in header for keyword in ("CDELT1", "PC1_1")):
+            matrix = np.array([[float(header.get(f"PC{i}_{j}", i == j)) for j in axes] for i in axes])
+            matrix *= [[float(header.get(f"CDELT{i}", 1))] for i in axes]
+        else:
+            return None
+        names = [str(header.get(f"CUNIT{i}") or "deg").lower() for i in axes]
+        matrix *= [[units.Unit("deg" if name.startswith("deg") else name).to("arcsec")] for name in names]
+    except (ValueError, TypeError, fits.VerifyError):
+        raise InputError(f"{origin}: its WCS gives no angular scale. Give pixel_scale in arcsec.") from None
+    return matrix
+
+
+def wcs_pixel_scale(header: fits.Header, origin: str) -> float | None:
+    """Arcsec per pixel; None without a WCS. Errors name `origin`."""
+    if (matrix := wcs_matrix(header, origin)) is None:
+        return None
+    longest, shortest = np.linalg.svd(matrix, compute_uv=False)
+    if longest > 1.02 * shortest:
+        raise InputError(
+            f"{origin}: its WCS has pixels of {longest:.4g}″ by {shortest:.4g}″. Resample to square pixels."
+        )
+    return float(np.sqrt(longest * shortest))
+
+
+def _images(extensions: fits.HDUList) -> dict[int, str]:
+    return {
+        index: unit.name.strip().upper() or str(index)
+        for index, unit in enumerate(extensions)
+        if unit.is_image and len(unit.shape) >= 2 and all(unit.shape)
+    }

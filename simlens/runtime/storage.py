@@ -1,0 +1,58 @@
+"""Rules that every stored file follows: it appears whole or not at all, and it carries a version."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from simlens.runtime.errors import InputError
+
+
+@contextmanager
+def atomic(path: str | Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes the final name only if the block completes."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def file_stem(index: int, name: str) -> str:
+    """A file name for lens `index` that is safe and unique, whatever its `name`."""
+    return f"{index:06d}_{re.sub(r'[^A-Za-z0-9+-]+', '_', name)[:60]}"
+
+
+def read_json(path: str | Path, kind: str, version: int) -> dict[str, Any]:
+    """The contents of a JSON file that must be a `kind` of format `version`."""
+    try:
+        stored = dict(json.loads(Path(path).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{path} is missing, or is not a {kind}.") from None
+    check_format(path, kind, version, stored.get("format"), stored.get("format_version"))
+    return stored
+
+
+def write_json(path: str | Path, kind: str, version: int, contents: dict[str, Any]) -> None:
+    """The counterpart of `read_json`. Arrays become lists."""
+    labelled = {"format": kind, "format_version": version, **contents}
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(labelled, default=lambda array: array.tolist()), encoding="utf-8")
+
+
+def check_format(path: str | Path, kind: str, version: int, found_kind: object, found_version: object) -> None:
+    """Refuse a file that is not a `kind` of format `version`."""
+    if found_kind != kind:
+        raise InputError(f"{path} is not a {kind}.")
+    if found_version != version:
+        raise InputError(
+            f"{path} is a {kind} of format {found_version}, and this simlens reads format {version}. Upgrade simlens."
+        )

@@ -1,0 +1,149 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from astropy.io import fits
+from simlens.scripts.cli import COMMANDS, main
+
+from inference.forecast import forecast
+from simlens import Catalogue, load_library
+from simlens.runtime.settings import parse
+from simlens.runtime.tables import read_table
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def simlens(tmp_path, monkeypatch, capsys):
+    """Run a command line in an empty folder, and give the lines that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["simlens", *map(str, arguments)])
+        main()
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def documented_commands():
+    texts = [file.read_text() for pattern in ("README.md", "docs/*.md", "conf/*.yaml") for file in ROOT.glob(pattern)]
+    pattern = rf"^(?:#   )?simlens ((?:{'|'.join(COMMANDS)})\b.*?)(?:  .*)?$"
+    return sorted({line for text in texts for line in re.findall(pattern, text, re.MULTILINE)})
+
+
+@pytest.mark.parametrize("line", documented_commands())
+def test_every_documented_command_composes_into_valid_settings(simlens, monkeypatch, line):
+    command, *arguments = (word for word in shlex.split(line) if not word.startswith("hydra"))
+    module, name = import_module(COMMANDS[command][0]), COMMANDS[command][1]
+    monkeypatch.setattr(module, command, lambda **keys: type(parse(getattr(module, name), keys)).__name__)
+    assert simlens(command, *arguments)[-1] == name
+
+
+def test_python_and_the_command_line_share_their_default_folder(simlens):
+    assert simlens("forecast", "lenses=10") == [str(forecast(lenses=10))]
+
+
+def test_help_loads_no_heavy_library():
+    script = "from simlens.scripts.cli import *; main(); assert not {'torch', 'hydra', 'numpy'} & set(sys.modules)"
+    for arguments in (["--help"], ["mock", "--help"]):
+        result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
+        assert "mock" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["mokc"], "no command 'mokc'"),
+        (["mock", "subhalos=none"], "Did you mean subhaloes"),
+        (["mock", "+extra=1"], "extra: no such key"),
+        (["mock", "n=0"], "n: Input should be greater"),
+        (["mock", "n=1,2"], "--multirun"),
+        (["mock", "out=a=b"], "Quote"),
+        (["mock", "sources=missing.h5"], "missing.h5"),
+        (["run", "preset=slow"], "quick"),
+        (["run", "model=m9"], "shipped model"),
+        (["run", "instrument=euclid_vis", "model=m1", "lenses=1"], "pixel_scale_not_validated"),
+        (["sensitivity", "multipoles=0.03", "model=m2", "lenses=1"], "allows multipoles up to 0.01"),
+        (["run", "model=imaging"], "needs a lens table"),
+        (["excess", "model=imaging"], "too slow"),
+        (["excess", "lenses=100000"], "less than or equal to 10000"),
+        (["forecast", "instrument=euclid_vis", "model=m1"], "No results are shipped"),
+        (["imaging", "input=missing.csv", "evidence=exact"], "laplace"),
+        (["train", "detector=papr"], "paper"),
+        (["train", "trainer.devices=200"], "two images a batch"),
+        (["detect"], "give input="),
+        (["detect", "input=missing.csv"], "missing.csv"),
+    ],
+)
+def test_bad_input_is_one_message_before_any_work(simlens, tmp_path, arguments, cause):
+    with pytest.raises(SystemExit, match=cause):
+        simlens(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_awkward_paths_and_sweeps(simlens):
+    (path,) = simlens("mock", "n=2", "size=64", "out='a b=c+d,e'")
+    assert path == "a b=c+d,e/catalogue.h5"
+    assert len(read_table(simlens("detect", f"input='{path}'")[0], ["score"])) == 2
+    first, second = simlens("mock", "n=1", "--multirun", "seed=0,1")
+    assert [Catalogue(path).config.seed for path in (first, second)] == [0, 1]
+    assert simlens("mock", "n=1") == [first]
+
+
+def test_a_training_sweep_makes_a_run_for_each_value_and_resumes_it(simlens):
+    sizes = [f"images.{stage}=16" for stage in ("training", "validation", "calibration", "real_calibration")]
+    keys = "train", "start_from=euclid_m2", "instrument=euclid_vis", "trainer.max_epochs=1", *sizes
+    first, second = (
+        line for line in simlens(*keys, "--multirun", "trainer.learning_rate=1e-4,1e-3") if line.endswith("model.pt")
+    )
+    assert first != second
+    assert simlens(*keys, "trainer.learning_rate=1e-3") == [second]
+
+
+def test_a_library_from_the_command_line_feeds_mocks(simlens, tmp_path, library):
+    noise = np.random.default_rng(0).normal(0, 1e-6, (96, 96))
+    stamps = [fits.ImageHDU(library.stamps[i].numpy() + noise, name=f"G{i}") for i in range(3)]
+    fits.HDUList([fits.PrimaryHDU(), *stamps]).writeto(tmp_path / "mine.fits")
+    (path,) = simlens("sources", "input=mine.fits")
+    assert len(load_library(path)) == len(library) + 3
+    assert len(Catalogue(simlens("mock", "n=2", f"sources={path}")[0])) == 2
+
+
+def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path):
+    small = "lenses=2", "calls=30"
+    (report,) = simlens("run", *small, "trials=60", "half_mode_masses=[9]", "cutoffs=[9]", "out=chain")
+    page, summary = Path(report).read_text(), json.loads((tmp_path / "chain" / "summary.json").read_text())
+    assert page.count('src="data:image/png;base64,') == page.count("src=") == 5
+    assert "no limit is quoted" in page
+    assert [survey["lenses"] for survey in summary["larger_surveys"]] == [100, 1000]
+    assert yaml.safe_load((tmp_path / "chain" / "config.yaml").read_text())["config"]["trials"] == 60
+
+    (catalogue,) = simlens("mock", "n=2")
+    (excess,) = simlens("excess", f"input={catalogue}", *small, "trials=20", "half_mode_masses=[]", "cutoffs=[]")
+    (maps,) = simlens("sensitivity", *small)
+    for other in (maps, Path(excess).with_name("sensitivity.fits")):
+        np.testing.assert_allclose(fits.getdata(other, 2), fits.getdata("chain/sensitivity.fits", 2), atol=0.02)
+    assert [row.text("experiment") for row in read_table(excess, ["excess"])] == [
+        "mass_function",
+        "single_halo_control",
+        "smooth_control",
+    ]
+
+    (again,) = simlens("posterior", f"sensitivity={maps}", "detections=chain/detections.csv", "excess=chain/excess.csv")
+    np.testing.assert_allclose(
+        *(np.loadtxt(path, delimiter=",", skiprows=1) for path in (again, "chain/posterior.csv")), atol=1e-3
+    )
+    (found,), (looser,) = (
+        simlens("detect", f"input={catalogue}", f"false_positive_rate={rate}") for rate in (1e-4, 0.01)
+    )
+    assert simlens("posterior", f"sensitivity={maps}", f"detections={found}")
+    with pytest.raises(SystemExit, match="different detectors or thresholds"):
+        simlens("posterior", f"sensitivity={maps}", f"detections={looser}")
