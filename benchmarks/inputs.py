@@ -15,12 +15,13 @@ import torch
 from records import record
 from scipy.stats import mannwhitneyu
 
-from detector.neural.train import subhalo_examples as subhalo_training
+from detector.neural.train import subhalo_examples
 from detector.neural.train.command import Training
 from detector.neural.train.module import Task
 from detector.neural.train.settings import parse_recipe
-from detector.neural.train.trainer import Learner
+from detector.neural.train.trainer import NetworkTrainer
 from simlens.runtime.runs import Run
+from simlens.runtime.shards import IN_MEMORY
 
 EASY = {
     "instrument": "euclid_vis",
@@ -57,14 +58,16 @@ if __name__ == "__main__":
     model, begun = training.model, time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         run, task = (
-            Run(Path(folder), "easy"),
-            Task("resnet", model.network, subhalo_training.loss, subhalo_training.mirror),
+            Run(Path(folder), "easy", IN_MEMORY),
+            Task("resnet", model.network, subhalo_examples.loss, subhalo_examples.mirror),
         )
-        Learner(run, training.device, 0).learn(task, lambda: training.network_examples(run), training.config.trainer)
+        NetworkTrainer(run, training.device, 0).learn(
+            task, lambda: training.network_examples(run), training.config.trainer
+        )
     seconds = time.process_time() - begun
 
-    observation, label = training.supply.labelled("test", np.arange(TEST_IMAGES), training.device)
-    logits, label = torch.from_numpy(model.logits(model.examine(observation)[0])), label.bool()
+    observation, label = training.images.labelled("test", np.arange(TEST_IMAGES), training.device)
+    logits, label = torch.from_numpy(model.logits(model.fit_inputs(observation)[0])), label.bool()
     auc = mannwhitneyu(logits[label], logits[~label]).statistic / int(label.sum()) / int((~label).sum())
     values = {
         "images": options.images,

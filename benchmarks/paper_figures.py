@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.figure import Figure
 
 from inference.forecast import Results
 from inference.likelihoods.models import LOG_M_HM
@@ -15,6 +14,7 @@ from sensitivity.excess.measurement import Excess
 from sensitivity.maps.map import Exposure, reach, read_maps
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
 from simlens import MassFunction
+from simlens.runtime.results import Figure
 
 FIGURES, MODELS = Path(__file__).parents[1] / "docs" / "figures", ("m1", "m2", "m3")
 MASSES, MASS_LABEL = np.linspace(6, 11, 101), "log$_{10}$ M$_\\mathrm{max}$/M$_\\odot$"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from simlens.runtime.runs import Run
+from simlens.runtime.shards import Shards
 from simlens.runtime.tables import read_table, write_table
 
 FOLDER = Path(__file__).parent / "results"
@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parent / "results"
 
 def scratch(name):
     """Where shards are kept. `name` must change whenever they would."""
-    return Run(Path("runs", "benchmarks", name), name)
+    return Shards(Path("runs", "benchmarks", name))
 
 
 def record(table, key, values):

@@ -16,15 +16,16 @@ from detector.detections import OK, Detections, Detector
 from detector.neural.candidates import plot_candidates
 from detector.neural.detector import REAL_MULTIPOLES, NeuralDetector, ThresholdSettings, suited_model
 from detector.prepare.neighbours import without_neighbours
-from detector.statistics import Tally
+from detector.statistics import DetectionStatistics
 from simlens.lens_table.rows import LensRow, files_of, read_lens_table
 from simlens.lensing.grid import PIXELS_PER_SHARD
 from simlens.mocks.catalogue import Catalogue, is_catalogue
-from simlens.mocks.generator import Seed
 from simlens.observing.observation import Observation
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays, SharedRunSettings, open_run
+from simlens.runtime.runs import SharedRunSettings, open_run
+from simlens.runtime.seeds import Seed
 from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.shards import Arrays
 
 
 @settings
@@ -44,21 +45,24 @@ def detect(**keys: Any) -> Path:
     with open_run("detect", config, [Path(config.input), *images.files, detector.path]) as run:
         path = run.path / "detections.csv"
         if not run.finished(path.name):
-            tally, shards = Tally(), run.shards("images", images.count, images.shard, partial(images.score, detector))
-            write_detections(path, tally.passing(shards), detector)
-            run.save_figure("scores", tally.plot(detector.threshold))
-            if tally.candidates:
+            statistics, shards = (
+                DetectionStatistics(),
+                run.shards.stream("images", images.count, images.shard, partial(images.score, detector)),
+            )
+            write_detections(path, statistics.passing(shards), detector)
+            run.save_figure("scores", statistics.plot(detector.threshold))
+            if statistics.candidates:
                 run.save_figure(
-                    "candidates", plot_candidates(detector, [images.one(row) for _, row in tally.candidates])
+                    "candidates", plot_candidates(detector, [images.one(row) for _, row in statistics.candidates])
                 )
-            run.save_summary(tally.summary() | detector.summary())
-            run.discard_shards()
-            logging.getLogger("simlens").warning(tally.message())
+            run.save_summary(statistics.summary() | detector.summary())
+            run.shards.discard()
+            logging.getLogger("simlens").warning(statistics.message())
     return path
 
 
 class _Mocks:
-    """A catalogue, whose truth is passed on for the tally but never shown to the detector."""
+    """A catalogue, whose truth is passed on for the statistics but never shown to the detector."""
 
     def __init__(self, path: str) -> None:
         self.catalogue = Catalogue(path)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from detector.detections import OK, Detector
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays
+from simlens.runtime.shards import Arrays
 from simlens.runtime.tables import Row, read_table, write_table
 
 KIND, FORMAT_VERSION = "simlens detection table", 1

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from detector.detections import OK
-from simlens.runtime.runs import Arrays
+from simlens.runtime.results import Figure
+from simlens.runtime.shards import Arrays
 
 _SCORES = np.linspace(-20, 40, 6001)
 _LOG_MASSES = np.arange(7, 11.6, 0.5)
 _CANDIDATES = 6
 
 
-class Tally:
+class DetectionStatistics:
     """Counts by status and score. Where shards give `heaviest`, the true mass of each image's largest subhalo
     or 0, it also measures the ROC curve and the completeness. An image with a status counts as a miss there.
     """

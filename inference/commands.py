@@ -18,10 +18,10 @@ from inference.posterior.power_law import PowerLawPosterior
 from sensitivity.excess.scores import ScoreModel
 from sensitivity.maps.map import Exposure, read_maps
 from sensitivity.pseudo_mass import PseudoMassFunction
-from simlens.dark_matter.mass_function import DESCRIPTION
-from simlens.mocks.generator import Seed
+from simlens.dark_matter.mass_function import describe_shape
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import Run, RunSettings, open_run
+from simlens.runtime.seeds import Seed
 from simlens.runtime.settings import PathText, parse, settings
 from simlens.runtime.tables import write_columns
 
@@ -143,7 +143,7 @@ def infer(
         "f_sub": f_sub or f"log-uniform on {F_SUB_PRIOR[0]:g}-{F_SUB_PRIOR[1]:g}",
         "population_term": _TERMS.get(type(term)),
         "without_population": plain.summary(),
-        "mass_function": DESCRIPTION,
+        "mass_function": describe_shape("lovell2020"),
         **stated,
         "left_out": dict(left_out),
     }

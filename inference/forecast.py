@@ -8,18 +8,18 @@ import numpy as np
 from pydantic import Field
 
 from inference.inputs import read_rate_factor
-from inference.simulated_surveys import Outlook
+from inference.simulated_surveys import SimulatedSurveys
 from sensitivity.excess.experiments import Fraction
 from sensitivity.maps.map import Exposure, read_maps
-from simlens.dark_matter.mass_function import DESCRIPTION, MassFunction
-from simlens.mocks.generator import LogMass, Seed
+from simlens.dark_matter.mass_function import MassFunction, describe_shape
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import RunSettings, open_run
-from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.seeds import Seed
+from simlens.runtime.settings import LogMass, PathText, parse, settings
 from simlens.runtime.tables import write_table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
 FORMAT_VERSION = 1
 _REFERENCE = Path(__file__).parent / "reference"
@@ -75,16 +75,18 @@ def forecast(**keys: Any) -> Path:
     with open_run("forecast", config, [results.sensitivity, results.excess]) as run:
         if not run.finished("forecast.csv"):
             sizes = [size for power in range(1, 7) for size in (10**power, 3 * 10**power) if size < config.lenses]
-            rows = [Outlook.simulate(exposure, n, truth, factor, random).summary() for n in [*sizes, config.lenses]]
+            rows = [
+                SimulatedSurveys.simulate(exposure, n, truth, factor, random).summary() for n in [*sizes, config.lenses]
+            ]
             labelled = [row | {"format_version": FORMAT_VERSION} for row in rows]
             write_table(run.path / "forecast.csv", list(labelled[0]), labelled)
             run.save_figure("forecast", _plot(rows, truth))
-            run.save_summary(rows[-1] | {"mass_function": DESCRIPTION})
+            run.save_summary(rows[-1] | {"mass_function": describe_shape("lovell2020")})
     return run.path / "forecast.csv"
 
 
 def _plot(rows: list[dict[str, Any]], truth: MassFunction) -> "Figure":
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
     column = {key: np.array([row[key] for row in rows], float) for key in rows[0]}
     figure, lenses = Figure(figsize=(12, 3.8), layout="constrained"), column["lenses"]

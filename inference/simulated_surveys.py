@@ -19,7 +19,7 @@ SURVEYS = 30
 
 
 @dataclass(frozen=True)
-class Outlook:
+class SimulatedSurveys:
     """Posteriors from simulated surveys of `lenses` lenses, each drawn at random from a smaller sample."""
 
     lenses: int

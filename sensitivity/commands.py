@@ -19,13 +19,14 @@ from sensitivity.maps.map import Exposure, SensitivityMap, plot_maps, reach, sav
 from sensitivity.pseudo_mass import PseudoMassFunction
 from sensitivity.samples.sample import LensSample
 from sensitivity.samples.selection import IMAGING, Mocks, SampleSettings, Table, usable_fits
-from simlens.dark_matter.mass_function import DESCRIPTION, MassFunction
+from simlens.dark_matter.mass_function import MassFunction, describe_shape
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lens_table.rows import LensRow
-from simlens.mocks.generator import Stream
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays, Run, open_run
+from simlens.runtime.runs import Run, open_run
+from simlens.runtime.seeds import Stream
 from simlens.runtime.settings import parse, settings
+from simlens.runtime.shards import Arrays
 
 SHOWN = 12
 """Lenses that a figure has room for."""
@@ -116,7 +117,7 @@ def _imaging_maps(run: Run, lenses: Mocks | Table, profile: str) -> list[Sensiti
         def analysed(lens: range) -> Arrays:
             return detector.analyse(sample.observe(sample.scene[lens.start], [sample.key(Stream.MAP, *lens)]), "scan")
 
-        names, fits = sample.names, list(run.shards("imaging", len(sample), 1, analysed))
+        names, fits = sample.names, list(run.shards.stream("imaging", len(sample), 1, analysed))
     usable = usable_fits(dict(zip(names, fits, strict=True)))
     return [imaging_map(name, fit, profile, detector, rows.get(name)) for name, fit in usable.items()]
 
@@ -135,7 +136,9 @@ def make_maps(run: Run, sample: LensSample, detector: Detector, config: MapSetti
     if config.mapping == "ladder":
         shards = (measure_ladder(run, sample, lens, detector) for lens in range(len(sample)))
         return [as_map(sample, lens, detector, arrays) for lens, arrays in enumerate(shards)]
-    fast = run.shards("maps", len(sample), 1, lambda lens: measure_map(sample, lens.start, detector, config.calls))
+    fast = run.shards.stream(
+        "maps", len(sample), 1, lambda lens: measure_map(sample, lens.start, detector, config.calls)
+    )
     return [as_map(sample, lens, detector, arrays) for lens, arrays in enumerate(fast)]
 
 
@@ -168,7 +171,7 @@ def describe_maps(maps: list[SensitivityMap], f_sub: float) -> dict[str, Any]:
     cold, masses = MassFunction(f_sub), np.array([9, 10, 11])
     counts = [one.expected(cold) for one in maps]
     return {
-        "mass_function": DESCRIPTION,
+        "mass_function": describe_shape("lovell2020"),
         "f_sub": f_sub,
         "reach": {f"1e{mass}": float(share) for mass, share in zip(masses, reach(maps, masses), strict=True)},
         "lenses": [

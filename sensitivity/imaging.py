@@ -14,9 +14,10 @@ from sensitivity.imaging_figure import plot_analysis
 from sensitivity.maps.from_evidence import imaging_map
 from sensitivity.maps.map import SensitivityMap, save_maps
 from simlens.lens_table.rows import LensRow, files_of, read_lens_table
-from simlens.mocks.generator import Seed, fields_of
-from simlens.runtime.runs import Arrays, Run, SharedRunSettings, open_run
-from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.runs import Run, SharedRunSettings, open_run
+from simlens.runtime.seeds import Seed
+from simlens.runtime.settings import PathText, fields_of, parse, settings
+from simlens.runtime.shards import Arrays
 from simlens.runtime.storage import file_stem
 from simlens.runtime.tables import write_table
 

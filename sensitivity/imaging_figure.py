@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 from matplotlib.colors import AsinhNorm, CenteredNorm
-from matplotlib.figure import Figure
 
 from detector.detections import OK
 from detector.imaging.detector import is_detection
 from sensitivity.maps.map import SensitivityMap
 from simlens.observing.figures import panels
-from simlens.runtime.runs import Arrays
+from simlens.runtime.results import Figure
+from simlens.runtime.shards import Arrays
 
 _TITLES = (
     "Data",

@@ -13,7 +13,7 @@ from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
 from simlens.runtime.storage import read_json, write_json
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
 KIND, FORMAT_VERSION = "simlens pseudo-mass function", 1
 PARAMETERS = ("n_pop", "log_m_pop", "sigma_pop")
@@ -108,7 +108,8 @@ class PseudoMassFunction:
     def plot(self) -> "Figure":
         """A corner plot. Σ μ_pop stands in for n_pop, whose long tails would hide its bulk."""
         import corner
-        from matplotlib.figure import Figure
+
+        from simlens.runtime.results import Figure
 
         points = np.column_stack([self.extra_detections, self.samples[:, 1:]])
         labels = ["Σ μ$_\\mathrm{pop}$ in CDM", "log$_{10}$ m$_\\mathrm{pop}$", "σ$_\\mathrm{pop}$"]

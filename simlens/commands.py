@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from simlens.mocks.catalogue import Catalogue, catalogue_arrays, write_catalogue
-from simlens.mocks.generator import MockGenerator, MockSettings, Seed
+from simlens.mocks.generator import MockGenerator, MockSettings
 from simlens.observing.figures import gallery
 from simlens.runtime.runs import RunSettings, SharedRunSettings, open_run
+from simlens.runtime.seeds import Seed
 from simlens.runtime.settings import PathText, parse, settings
 from simlens.sources.build import build_library, builtin_library
 from simlens.sources.library import SPLITS
@@ -60,10 +61,10 @@ def mock(**keys: Any) -> Path:
         if not run.finished(path.name):
             size = generator.instrument.grid.images_per_shard
             write_catalogue(
-                path, generator, run.shards("mocks", config.n, size, lambda i: catalogue_arrays(generator(i)))
+                path, generator, run.shards.stream("mocks", config.n, size, lambda i: catalogue_arrays(generator(i)))
             )
             catalogue, shown = Catalogue(path), range(min(8, config.n))
             run.save_figure("mocks", gallery(catalogue.observation(shown), catalogue.names(shown)))
             run.save_summary({"mocks": config.n, "subhaloes": catalogue.subhalo_count})
-        run.discard_shards()
+        run.shards.discard()
     return path

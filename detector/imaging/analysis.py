@@ -20,13 +20,13 @@ from detector.imaging.search import search
 from detector.imaging.smooth import Hints, ModelSettings, fit_cutout
 from detector.imaging.verdict import POOR_FIT, judge
 from simlens.observing.observation import Observation
-from simlens.runtime.runs import Arrays
 from simlens.runtime.settings import settings
+from simlens.runtime.shards import Arrays
 
 Depth = Literal["model", "scan", "search"]
 _SMALLEST, _LEAST_AREA = 32, 0.5
 """Pixels on a side, and arcsec² of the searched region."""
-_MOST_STRAIN, _LARGEST_SOURCE = 80.0, 0.7
+_MOST_PRIOR_CHI_SQUARED, _LARGEST_SOURCE = 80.0, 0.7
 """χ² of the lens under its prior, and the source's rms size in Einstein radii."""
 _NO_HINTS = Hints()
 
@@ -76,7 +76,7 @@ def _is_no_lens(solution: Solution) -> bool:
     plane = solution.plane
     offset = plane.reference - (plane.reference @ plane.share)[:, None]
     size = (offset.square().sum(0) @ plane.share).sqrt() / solution.parameters[0].exp()
-    return solution.strain > _MOST_STRAIN or bool(size > _LARGEST_SOURCE)
+    return solution.prior_chi_squared > _MOST_PRIOR_CHI_SQUARED or bool(size > _LARGEST_SOURCE)
 
 
 def _arc_radius(solution: Solution) -> float:

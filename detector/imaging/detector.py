@@ -20,8 +20,9 @@ from simlens.observing.observation import Observation
 from simlens.profiles.haloes import PseudoJaffe
 from simlens.runtime.devices import choose_device
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays, Run
+from simlens.runtime.runs import Run
 from simlens.runtime.settings import parse
+from simlens.runtime.shards import Arrays
 
 _LEAST_SHARE = 0.25
 """Of a halo's linear signal that another band must show, within 2σ. A refitted smooth model hides some."""
@@ -61,7 +62,7 @@ class ImagingDetector:
 
     def analyse_table(self, run: Run, rows: Sequence[LensRow], until: Depth = "search") -> list[Arrays]:
         """Each row's analysis, resumably. A detection must also agree with the lens's other bands."""
-        results = list(run.shards("imaging", len(rows), 1, partial(self._analyse_row, run, rows, until)))
+        results = list(run.shards.stream("imaging", len(rows), 1, partial(self._analyse_row, run, rows, until)))
         bands: dict[str, list[Arrays]] = {}
         for row, result in zip(rows, results, strict=True):
             bands.setdefault(row.name, []).append(result)
@@ -81,7 +82,7 @@ class ImagingDetector:
             )
         except InputError as error:
             return {"status": np.array(f"bad_input: {error}")}
-        result, axes = self.analyse(observation, until, hints=hints, cache=run.cached), row.sky_axes
+        result, axes = self.analyse(observation, until, hints=hints, cache=run.shards.cached), row.sky_axes
         if axes is not None and "offset" in result:
             result |= dict(zip(("east", "north"), axes @ result["offset"], strict=True)) | {"sky_axes": axes}
         return result

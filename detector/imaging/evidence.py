@@ -108,7 +108,7 @@ class Solution:
         return float(self.projection.residual.square().sum() / len(self.plane.share))
 
     @property
-    def strain(self) -> float:
+    def prior_chi_squared(self) -> float:
         """χ² of the smooth lens under its prior."""
         return float(self.offset[: self.mass.smooth_count].square().sum())
 

@@ -31,12 +31,12 @@ Moves = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From the numbers of B contestants and their rays' x and y, further moves [B, K, 2, P] with unit priors."""
 
 
-def smooth_race(cutout: Cutout) -> Tensor:
+def smooth_multistart(cutout: Cutout) -> Tensor:
     """[n, 8] the best few lenses, best first."""
     return _race(cutout, _starts(cutout, 32), None, 1.0)[1]
 
 
-def clumpy_race(smooth: Solution) -> Tensor:
+def clumpy_multistart(smooth: Solution) -> Tensor:
     """[n, 11] the best few lenses with a pseudo-Jaffe halo, for one so heavy that no smooth lens comes close."""
     cutout, step = smooth.cutout, _APART / 2 / smooth.cutout.pixel_scale
     places, shapes = _bright_places(smooth), _starts(cutout, 12)

@@ -13,7 +13,7 @@ from detector.imaging.evidence import Solution
 from detector.imaging.search import Comparison
 from detector.imaging.smooth import remeshed
 from simlens.runtime.devices import map_chunks
-from simlens.runtime.runs import Arrays
+from simlens.runtime.shards import Arrays
 
 Cache = Callable[[str, Callable[[], Arrays]], Arrays]
 """Gives what was stored under a name, or else computes and stores it."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
 from detector.imaging.mass import KINDS, LOG_MASS_PRIORS
-from detector.imaging.multistart import clumpy_race
+from detector.imaging.multistart import clumpy_multistart
 from detector.imaging.scan import LOG_MASSES, THRESHOLD, Scan, near_neighbour
 from detector.imaging.smooth import remeshed
 from simlens.dark_matter.subhaloes import HaloSettings
@@ -22,7 +22,7 @@ ODD_LENS = 15.0
 """A smooth lens under this much strain may be bent about a heavy subhalo."""
 _BENT = 2.0
 """Prior widths between the smooth lenses with and without a subhalo, beyond which they are different solutions."""
-_RACE_NODES = 300
+_MULTISTART_NODES = 300
 _CANDIDATES, _APART = {"pseudo_jaffe": 3, "nfw": 1}, 0.4
 _LIKE = {"pseudo_jaffe": 9.5, "nfw": 10.3}
 """Log masses that have about the same effect."""
@@ -109,9 +109,9 @@ def search(smooth: Solution, scans: Sequence[Scan], convergence: np.ndarray) -> 
         parameters = mass.confined(torch.cat([lens.parameters[: len(smooth.parameters)], start]))
         return replace(lens, mass=mass, parameters=parameters)
 
-    def raced(finalist: Tensor) -> Solution:
+    def refined(finalist: Tensor) -> Solution:
         lens = replace(smooth, parameters=torch.cat([finalist[:8], smooth.parameters[8:]]))
-        return remeshed(clumpy(lens, "pseudo_jaffe", finalist[8:]), nodes=_RACE_NODES).optimised()
+        return remeshed(clumpy(lens, "pseudo_jaffe", finalist[8:]), nodes=_MULTISTART_NODES).optimised()
 
     def best_of(fits: Iterable[Solution]) -> Comparison:
         rivals = (Comparison(smooth, fit, searched.sum()) for fit in fits)
@@ -121,8 +121,8 @@ def search(smooth: Solution, scans: Sequence[Scan], convergence: np.ndarray) -> 
         starts = _starts(smooth, scan) + ([_lead(smooth, scan, convergence)] if scan.profile == "pseudo_jaffe" else [])
         results[scan.profile] = best_of(clumpy(smooth, scan.profile, start).optimised() for start in starts)
     best = best_of(one.clumpy for one in results.values())
-    if best.delta_log_evidence > WORTH_CHECKING or smooth.strain > ODD_LENS:
-        rival = best_of(map(raced, clumpy_race(smooth))).clumpy
+    if best.delta_log_evidence > WORTH_CHECKING or smooth.prior_chi_squared > ODD_LENS:
+        rival = best_of(map(refined, clumpy_multistart(smooth))).clumpy
         best = best_of([best.clumpy, remeshed(rival, nodes=smooth.plane.mesh.nodes).optimised()])
     if best.delta_log_evidence < WORTH_CHECKING:
         return results

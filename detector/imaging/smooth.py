@@ -12,7 +12,7 @@ from detector.fit.delaunay import Form
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution, SourcePlane
 from detector.imaging.mass import KINDS, MassModel
-from detector.imaging.multistart import smooth_race
+from detector.imaging.multistart import smooth_multistart
 from detector.prepare.neighbours import Surroundings, peaks_in
 from detector.prepare.pixels import Pixels
 from simlens.dark_matter.subhaloes import Host
@@ -55,13 +55,13 @@ def fit_cutout(observation: Observation, hints: Hints, config: ModelSettings) ->
     """The best smooth model of a batch of one, and the cutout as it was with the first, blind lens galaxy."""
     observation = observation.cropped(min(256, round(_FIELD / float(observation.pixel_scale))))
     first = _blind_cutout(observation, hints)
-    best = _raced(first, config)
+    best = _best_start(first, config)
     if blobs := _unlensed_peaks(best):
         surroundings = first.surroundings
         for place in blobs:
             surroundings = surroundings.with_neighbour(first.pixels, place)
         first = Cutout.of(observation, surroundings).centred(first.pixels.centre)
-        best = _raced(first, config)
+        best = _best_start(first, config)
     cutout = first.refitted(best.arcs)
     best = remeshed(replace(best, plane=replace(best.plane, supersampling=config.supersampling)), cutout)
     if config.multipoles:
@@ -101,10 +101,10 @@ def _blind_cutout(observation: Observation, hints: Hints) -> Cutout:
     return Cutout.of(observation, surroundings).centred(pixels.centre)
 
 
-def _raced(cutout: Cutout, config: ModelSettings) -> Solution:
+def _best_start(cutout: Cutout, config: ModelSettings) -> Solution:
     """The best of the race's finalists, on the coarsest mesh."""
     form, rivals = "adaptive_gradient" if config.regularisation == "best" else config.regularisation, []
-    for lens in smooth_race(cutout):
+    for lens in smooth_multistart(cutout):
         mass = _mass_model(cutout, lens, config)
         plane = SourcePlane.under(cutout, mass, lens, min(config.source_pixels), form, 2)
         rivals.append(Solution(plane, mass, lens, 0.0).regularised(14).optimised())

@@ -75,7 +75,7 @@ def judge(
     final = best.clumpy if is_strong else halo.smooth
     faults = {
         "slope_at_limit": final.slope_at_limit,
-        "poor_fit": final.misfit > POOR_FIT or (is_bent and final.strain > ODD_LENS),
+        "poor_fit": final.misfit > POOR_FIT or (is_bent and final.prior_chi_squared > ODD_LENS),
     }
     return found | {
         "failed_criteria": " ".join(name for name, held in passed.items() if not held),

@@ -10,7 +10,7 @@ from scipy.special import log_ndtr
 from simlens.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
 Conditions = Literal["ideal", "real"]
 """`ideal` is an exact PSF, uncorrelated noise and no lens galaxy; `real` has the systematics of the model's config."""
@@ -75,7 +75,7 @@ def nominal_logit(sigma: float) -> float:
 
 
 def plot_calibrations(calibrations: dict[Conditions, Calibration]) -> "Figure":
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes, rates = figure.subplots(), np.geomspace(1e-5, _TAIL_SHARE, 50)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from detector.fit.cells import Cells
@@ -13,6 +12,7 @@ from detector.neural.detector import NeuralDetector
 from detector.neural.features import SCALES
 from detector.prepare.pixels import Pixels
 from simlens.observing.observation import Observation
+from simlens.runtime.results import Figure
 
 
 @torch.no_grad()

@@ -90,12 +90,12 @@ class NeuralDetector:
     @torch.no_grad()
     def fit(self, observation: Observation) -> tuple[Pixels, SmoothFit]:
         """The blind smooth fits that the scores rest on."""
-        return self.model.examiner.refit(observation.to(self.device, torch.float32))
+        return self.model.fitter.refit(observation.to(self.device, torch.float32))
 
     def __call__(self, observation: Observation) -> Detections:
         observation = observation.to(self.device, torch.float32)
-        score, status, examination = self.model.score(observation)
-        features, detected = examination.features, score > self.threshold
+        score, status, fits = self.model.score(observation)
+        features, detected = fits.features, score > self.threshold
         status = np.where((status == OK) & ~detected & (features.misfit.cpu().numpy() > _POOR_FIT), "poor_fit", status)
         (height, width), (x, y) = observation.image.shape[1:], features.peak.mT.cpu().numpy()
         numbers = score, to_pixel(x, width, 1.0), to_pixel(y, height, 1.0)

@@ -46,7 +46,7 @@ class Features(Batch):
     """[B] rms, in Einstein radii."""
     unexplained: Tensor
     """[B] the share of the data's squared significance that the model leaves, beyond noise."""
-    strain: Tensor
+    prior_chi_squared: Tensor
     """[B] the χ² of the lens's parameters, multipoles apart, under their prior."""
     failed: Tensor
     """[B] true where the fit broke down, and the rest means nothing."""
@@ -75,7 +75,7 @@ class Features(Batch):
         )
         lens, signal_to_noise = macro.as_lens(fit.parameters), _signal_to_noise(fit)
         unsettled = fit.loose.distance(fit.parameters.shape[1])
-        strains = (fit.offset + fit.loose.change)[:, : fit.parameters.shape[1]].square()
+        prior_terms = (fit.offset + fit.loose.change)[:, : fit.parameters.shape[1]].square()
         on_arcs = fit.model.square() / (fit.model.square() + 25)
         spreads = [
             *loose_peaks.mT,
@@ -88,8 +88,8 @@ class Features(Batch):
             ((residual**2 - 1) * on_arcs).sum(1) / (on_arcs.square().sum(1) + 1).sqrt(),
             residual.abs().amax(1),
             unsettled / 3,
-            strains[:, :8].sum(1) / 3,
-            strains[:, 8:].sum(1) / 3,
+            prior_terms[:, :8].sum(1) / 3,
+            prior_terms[:, 8:].sum(1) / 3,
         ]
         others = [
             *(loose_reach * places.new_tensor(SCALES) / 50).log().mT,
@@ -120,7 +120,7 @@ class Features(Batch):
             signal_to_noise=signal_to_noise,
             source_radius=fit.grid.radius / radius,
             unexplained=(tight.residual[:, :count] ** 2 - 1).sum(1) / (cells.data**2).sum(1),
-            strain=strains[:, :8].sum(1),
+            prior_chi_squared=prior_terms[:, :8].sum(1),
             failed=failed,
         )
 

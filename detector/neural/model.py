@@ -18,7 +18,7 @@ from detector.fit.guess import LensFinder
 from detector.neural.calibration import Calibration, Conditions
 from detector.neural.fit_settings import FitSettings
 from detector.neural.networks import NETWORKS, Examples, Network, PixelNetwork
-from detector.neural.staged_fit import Examination, Examiner
+from detector.neural.staged_fit import StagedFit, StagedFitter
 from detector.neural.validity import Validity
 from simlens.observing.observation import Observation
 from simlens.runtime.errors import InputError
@@ -44,36 +44,36 @@ class Model:
     calibration: dict[Conditions, Calibration] = field(default_factory=dict)
 
     @property
-    def examiner(self) -> Examiner:
-        return Examiner(self.finder, self.fit)
+    def fitter(self) -> StagedFitter:
+        return StagedFitter(self.finder, self.fit)
 
     @torch.no_grad()
-    def examine(self, observation: Observation) -> tuple[Examples, np.ndarray, Examination]:
+    def fit_inputs(self, observation: Observation) -> tuple[Examples, np.ndarray, StagedFit]:
         """What the network is to read, the statuses, and the fits. For raw pixels a fit gives only status and place."""
         if isinstance(self.network, PixelNetwork):
-            examination, inputs = self.examiner(observation, thorough=False), self.network.inputs(observation)
+            fits, inputs = self.fitter(observation, thorough=False), self.network.inputs(observation)
         else:
-            examination = self.examiner(observation)
-            inputs = self.network.inputs(examination)
-        return inputs, self.validity.status(observation, examination), examination
+            fits = self.fitter(observation)
+            inputs = self.network.inputs(fits)
+        return inputs, self.validity.status(observation, fits), fits
 
     @torch.no_grad()
     def logits(self, inputs: Examples) -> np.ndarray:
         return self.network(inputs).cpu().numpy()
 
-    def score(self, observation: Observation) -> tuple[np.ndarray, np.ndarray, Examination]:
+    def score(self, observation: Observation) -> tuple[np.ndarray, np.ndarray, StagedFit]:
         """Scores (NaN unless the status is "ok"), statuses, and the fits behind them.
 
         The ResNet hardly tells a blind lens from a sensitive one that is clearly smooth. So below the lowest score
         that could be a threshold, the matched filter sets the order. That changes no verdict.
         """
-        inputs, status, examination = self.examine(observation)
+        inputs, status, fits = self.fit_inputs(observation)
         scores = self.logits(inputs)
         if not isinstance(self.network, PixelNetwork):
             floor = min(calibration.top_scores[-1] for calibration in self.calibration.values())
-            doubt = functional.softplus(-examination.features.ring_odds).asinh().cpu().numpy()
+            doubt = functional.softplus(-fits.features.ring_odds).asinh().cpu().numpy()
             scores = np.maximum(scores, floor) - doubt * ((floor - scores) / _BLEND).clip(0, 1)
-        return np.where(status == OK, scores, np.nan), status, examination
+        return np.where(status == OK, scores, np.nan), status, fits
 
     def save(self, path: str | Path) -> None:
         with atomic(path) as scratch:

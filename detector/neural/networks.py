@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck, resnet50
 
 from detector.neural.features import MAPS, log_odds_in
-from detector.neural.staged_fit import SUMMARY, Examination
+from detector.neural.staged_fit import SUMMARY, StagedFit
 from detector.prepare.pixels import Pixels
 from simlens.observing.observation import Observation
 from simlens.runtime.batch import Batch
@@ -47,10 +47,10 @@ class ResidualNetwork(nn.Module):
         self.head = nn.Sequential(*hidden, nn.Linear(96, 2))
 
     @staticmethod
-    def inputs(examination: Examination) -> Examples:
+    def inputs(fits: StagedFit) -> Examples:
         """`maps` has a row for each suspect only."""
-        maps = examination.features.maps[examination.suspect]
-        return {"summary": examination.summary, "suspect": examination.suspect, "maps": maps.half()}
+        maps = fits.features.maps[fits.suspect]
+        return {"summary": fits.summary, "suspect": fits.suspect, "maps": maps.half()}
 
     def forward(self, batch: Examples) -> Tensor:
         layers = self.trunk(batch["maps"].float().contiguous(memory_format=torch.channels_last))

@@ -21,7 +21,7 @@ _QUICK_CHUNK, _FINE_CHUNK = {"cpu": 16, "cuda": 512}, {"cpu": 6, "cuda": 256}
 
 
 @dataclass(frozen=True)
-class Examination(Batch):
+class StagedFit(Batch):
     """All that the fits found out about B images."""
 
     features: Features
@@ -44,22 +44,22 @@ class Examination(Batch):
 
 
 @dataclass(frozen=True)
-class Examiner:
+class StagedFitter:
     """Fits images blind. Those that hold their lens galaxy have it subtracted first."""
 
     finder: LensFinder
     config: FitSettings
 
-    def __call__(self, observation: Observation, thorough: bool = True) -> Examination:
+    def __call__(self, observation: Observation, thorough: bool = True) -> StagedFit:
         """Without `thorough`, every image stops after the quick stage."""
-        return observation.grouped(observation.has_lens_light, lambda alike: self._examine(alike, thorough))
+        return observation.grouped(observation.has_lens_light, lambda alike: self._fit(alike, thorough))
 
     def refit(self, alike: Observation) -> tuple[Pixels, SmoothFit]:
         """Fine fits, whole, of a few images that all hold their lens galaxy or of which none does."""
         pixels = self.finder.locate(Pixels.of(alike))[0]
         return pixels, fit_smooth(pixels, self(alike).features.estimate, self.config.fine, self.config.multipoles)
 
-    def _examine(self, observation: Observation, thorough: bool) -> Examination:
+    def _fit(self, observation: Observation, thorough: bool) -> StagedFit:
         device, config = observation.image.device, self.config
         chunks = observation.split(_QUICK_CHUNK[device.type])
         parts = list(zip(*map_chunks(self._quick, chunks, device), strict=True))
@@ -81,7 +81,7 @@ class Examiner:
         wins = ~again.failed & (fine.failed | (lead > 1) | ((lead > -1) & (again.log_odds < fine.log_odds)))
         best = fine.updated(wins, again[wins])
         rivals = torch.stack([quick.log_odds, second.log_odds, fine.log_odds.where(wins, again.log_odds)], 1)
-        return Examination(
+        return StagedFit(
             best, suspect, rivals, pixels.centre, pixels.correlation, _central_light(pixels, best.estimate)
         )
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from detector.detections import OK
-from detector.neural.staged_fit import Examination
+from detector.neural.staged_fit import StagedFit
 from simlens.mocks.generator import SkySettings
 from simlens.observing.observation import Observation
 
@@ -47,13 +47,13 @@ class Validity:
             size=None if any_size else (camera.grid.height, camera.grid.width),
         )
 
-    def status(self, observation: Observation, examination: Examination) -> np.ndarray:
+    def status(self, observation: Observation, fits: StagedFit) -> np.ndarray:
         """For each image, "ok" or the first reason why it can have no score."""
 
         def outside(value: Tensor, limits: tuple[float, float]) -> Tensor:
             return ~((value >= limits[0]) & (value <= limits[1]))
 
-        features, shape, scale = examination.features, observation.image.shape[1:], observation.pixel_scale
+        features, shape, scale = fits.features, observation.image.shape[1:], observation.pixel_scale
         radius, centre = features.estimate.parameters[:, 0].exp(), features.estimate.parameters[:, 4:6]
         room = (centre.new_tensor(shape[::-1]) / 2 - centre.abs()).amin(1)
         faults = {
@@ -61,24 +61,24 @@ class Validity:
             "size_not_validated": scale.new_full(scale.shape, self.size not in (None, shape)).bool(),
             "psf_not_validated": outside(1 / observation.psf.square().sum((1, 2)), self.psf_area),
             "fit_failed": features.failed,
-            "noise_too_correlated": outside(examination.noise_correlation, self.noise_correlation),
+            "noise_too_correlated": outside(fits.noise_correlation, self.noise_correlation),
             "signal_to_noise_too_low": features.signal_to_noise < self.signal_to_noise[0],
             "signal_to_noise_too_high": features.signal_to_noise > self.signal_to_noise[1],
-            "off_centre": outside(examination.expected_centre.norm(dim=1) * scale, self.centre_offset),
+            "off_centre": outside(fits.expected_centre.norm(dim=1) * scale, self.centre_offset),
             "einstein_radius_not_validated": outside(radius * scale, self.einstein_radius),
             "ring_outside_image": room < radius,
-            "light_at_centre": _light_at_centre(examination),
+            "light_at_centre": _light_at_centre(fits),
             "not_a_lens": (features.source_radius > _LARGEST_SOURCE) | (features.unexplained > _MOST_UNEXPLAINED),
         }
         return np.select([fault.cpu().numpy() for fault in faults.values()], list(faults), OK)
 
 
-def _light_at_centre(examination: Examination) -> Tensor:
+def _light_at_centre(fits: StagedFit) -> Tensor:
     """An inner image can fill the ring of a true lens, but it is dim beside the arcs, and needs no odd lens.
 
     The limits lie between unlensed deep-field galaxies and lenses of the `wide` population.
     """
-    features, (over_ring, over_arcs) = examination.features, examination.central_light.unbind(1)
+    features, (over_ring, over_arcs) = fits.features, fits.central_light.unbind(1)
     filled = over_ring > (0.065 * features.signal_to_noise).clamp(min=3)
-    odd = (features.strain > 20) | (features.estimate.parameters[:, 1] < 1.6)
+    odd = (features.prior_chi_squared > 20) | (features.estimate.parameters[:, 1] < 1.6)
     return filled & ((over_arcs > -5) | (odd & (over_arcs > -0.45 * features.signal_to_noise)))

@@ -8,10 +8,9 @@ from inference.chain.own_lenses import run_table
 from sensitivity.commands import ExcessSettings
 from sensitivity.samples.selection import IMAGING, Table
 from simlens.dark_matter.mass_function import MassFunction
-from simlens.mocks.generator import LogMass
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import open_run
-from simlens.runtime.settings import parse, settings
+from simlens.runtime.settings import LogMass, parse, settings
 
 
 @settings

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from detector.detection_table import Verdict, read_verdicts, write_detections
 from inference.chain.report import write_report
@@ -14,17 +13,18 @@ from inference.commands import infer
 from inference.inputs import join
 from inference.likelihoods.rate_factor import RateFactor
 from inference.posterior.half_mode import LEAST_INFORMATION, Posterior, draw_posteriors
-from inference.simulated_surveys import SURVEYS, Outlook
+from inference.simulated_surveys import SURVEYS, SimulatedSurveys
 from sensitivity.commands import SHOWN, ExcessSettings, make_maps, run_trials
 from sensitivity.maps.map import Exposure, SensitivityMap
 from sensitivity.samples.sample import LensSample
 from sensitivity.samples.selection import Mocks
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.dark_matter.subhaloes import draw_population
-from simlens.mocks.generator import Stream
 from simlens.observing.figures import show_image
 from simlens.observing.observation import Observation
+from simlens.runtime.results import Figure
 from simlens.runtime.runs import Run
+from simlens.runtime.seeds import Stream
 
 _LARGER_SURVEYS = (100, 1000)
 _COLUMNS = 4
@@ -34,7 +34,7 @@ def run_mocks(run: Run, lenses: Mocks, config: ExcessSettings, truth: MassFuncti
     """Store every result and the report, and give the summary."""
     sample, detector = lenses.sample(run), lenses.detector
     observe = partial(_observe, sample, truth)
-    found = run.gather("survey", len(sample), 100, lambda rows: asdict(detector(observe(rows))))
+    found = run.shards.gather("survey", len(sample), 100, lambda rows: asdict(detector(observe(rows))))
     findings = run_trials(run, sample, detector, make_maps(run, sample, detector, config), config)
     write_detections(run.path / "detections.csv", [found | {"name": np.array(sample.names)}], detector)
 
@@ -43,15 +43,15 @@ def run_mocks(run: Run, lenses: Mocks, config: ExcessSettings, truth: MassFuncti
     posterior, inferred = infer(run, survey, left_out, None, factor, truth.log_m_hm)
     known = Posterior(survey.log_likelihood(truth.f_sub, factor))
     random = np.random.default_rng(sample.key(Stream.SURVEY))
-    outlooks = [Outlook.simulate(exposure, size, truth, factor, random) for size in _LARGER_SURVEYS]
+    forecasts = [SimulatedSurveys.simulate(exposure, size, truth, factor, random) for size in _LARGER_SURVEYS]
     summary = findings.summary() | {
         "truth": {"log_m_hm": truth.log_m_hm, "f_sub": truth.f_sub},
         "detector": detector.summary(),
         "posterior": inferred,
-        "larger_surveys": [outlook.summary() for outlook in outlooks],
+        "larger_surveys": [forecast.summary() for forecast in forecasts],
     }
     run.save_figure("lenses", _plot_lenses(observe(range(min(SHOWN, len(sample)))), findings.maps, verdicts))
-    run.save_figure("outlook", _plot_outlook(posterior, known, outlooks, truth.log_m_hm))
+    run.save_figure("outlook", _plot_forecasts(posterior, known, forecasts, truth.log_m_hm))
     constants = {"shown": SHOWN, "surveys": SURVEYS, "least_information": LEAST_INFORMATION}
     write_report(run, "mock_survey.html", **summary, **constants, findings=findings, verdicts=verdicts, known=known)
     return summary
@@ -85,12 +85,14 @@ def _plot_lenses(images: Observation, maps: list[SensitivityMap], verdicts: list
     return figure
 
 
-def _plot_outlook(marginalised: Posterior, known: Posterior, outlooks: list[Outlook], truth: float | None) -> Figure:
+def _plot_forecasts(
+    marginalised: Posterior, known: Posterior, forecasts: list[SimulatedSurveys], truth: float | None
+) -> Figure:
     figure = Figure(figsize=(12, 3.8), layout="constrained")
-    first, *others = figure.subplots(1, 1 + len(outlooks))
+    first, *others = figure.subplots(1, 1 + len(forecasts))
     draw_posteriors(first, {"f$_\\mathrm{sub}$ marginalised": marginalised, "f$_\\mathrm{sub}$ known": known}, truth)
     first.set_title("This survey")
     first.legend(fontsize=9)
-    for axes, outlook in zip(others, outlooks, strict=True):
-        outlook.draw(axes, truth)
+    for axes, forecast in zip(others, forecasts, strict=True):
+        forecast.draw(axes, truth)
     return figure

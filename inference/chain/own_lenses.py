@@ -23,7 +23,8 @@ from sensitivity.imaging import figure_name, store_imaging
 from sensitivity.maps.map import Exposure, SensitivityMap, plot_maps
 from sensitivity.samples.fitted import fitted_observation
 from sensitivity.samples.selection import IMAGING, Table, usable_fits
-from simlens.runtime.runs import Arrays, Run
+from simlens.runtime.runs import Run
+from simlens.runtime.shards import Arrays
 from simlens.runtime.storage import file_stem
 
 
@@ -41,7 +42,7 @@ def run_table(run: Run, lenses: Table, config: ExcessSettings) -> dict[str, Any]
         summary = describe_maps(maps, config.f_sub)
     else:
         detector, described = lenses.detector, lenses.detector.summary()
-        found = run.gather("verdicts", len(first), 1, partial(_verdict, detector, list(first.values())))
+        found = run.shards.gather("verdicts", len(first), 1, partial(_verdict, detector, list(first.values())))
         labels = {"name": np.array(list(first)), "band": np.array([rows[i].band for i in lenses.first_rows])}
         write_detections(run.path / "detections.csv", [found | labels], detector)
         verdicts = read_verdicts(run.path / "detections.csv")

@@ -16,7 +16,8 @@ from simlens.runtime.tables import write_columns
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+
+    from simlens.runtime.results import Figure
 
 FORMAT_VERSION = 1
 AXIS_LABEL = "log$_{10}$ M$_\\mathrm{hm}$/M$_\\odot$"
@@ -130,7 +131,7 @@ def draw_posteriors(axes: "Axes", posteriors: Mapping[str, Posterior], truth: fl
 
 def plot_posteriors(posteriors: Mapping[str, Posterior], truth: float | None = None) -> "Figure":
     """Densities, odds against CDM and, where f_sub is free, the first posterior jointly with it."""
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
     first = next(iter(posteriors.values()))
     figure = Figure(figsize=(12, 3.8), layout="constrained")

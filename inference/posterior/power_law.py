@@ -23,7 +23,7 @@ from simlens.runtime.errors import InputError
 from simlens.runtime.tables import write_columns
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
 FORMAT_VERSION = 1
 MASS_RANGE = (4e6, 4e9)
@@ -178,7 +178,7 @@ class PowerLawPosterior:
 
     def plot(self) -> "Figure":
         """The paper's Fig. 2: contours 1, 4 and 9 below the peak in ln density, and both marginals."""
-        from matplotlib.figure import Figure
+        from simlens.runtime.results import Figure
 
         figure = Figure(figsize=(12, 3.8), layout="constrained")
         joint, fraction, slope = figure.subplots(1, 3)

@@ -11,9 +11,8 @@ from sensitivity.excess.trials import Design, Experiment, Kind, Trials
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.mass_function import MassFunction
-from simlens.mocks.generator import LogMass
 from simlens.runtime.runs import Run
-from simlens.runtime.settings import settings
+from simlens.runtime.settings import LogMass, settings
 
 Fraction = Annotated[float, Field(gt=0, le=0.3)]
 _SHARD = 100
@@ -66,6 +65,6 @@ def collect(
 ) -> list[Trials]:
     """Run, or read back, every trial of `experiments`."""
     return [
-        Trials(one, **run.gather(one.name, one.trials, _SHARD, partial(Design(one, sample, maps).run, detector)))
+        Trials(one, **run.shards.gather(one.name, one.trials, _SHARD, partial(Design(one, sample, maps).run, detector)))
         for one in experiments
     ]

@@ -16,7 +16,8 @@ from simlens.runtime.tables import read_table, write_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+
+    from simlens.runtime.results import Figure
 
 KIND, FORMAT_VERSION = "simlens excess table", 1
 _CLUSTERING = 0.05
@@ -107,7 +108,7 @@ class Excess:
 
     def plot(self) -> "Figure":
         """The excess against half-mode mass, and the counts against the cutoff."""
-        from matplotlib.figure import Figure
+        from simlens.runtime.results import Figure
 
         figure = Figure(figsize=(10, 3.8), layout="constrained")
         left, right = figure.subplots(1, 2)

@@ -20,8 +20,8 @@ from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
 from simlens.dark_matter.subhaloes import draw_population, mean_population, radii
-from simlens.mocks.generator import Stream
-from simlens.runtime.runs import Arrays
+from simlens.runtime.seeds import Stream
+from simlens.runtime.shards import Arrays
 
 Kind = Literal["mass_function", "cutoff", "single_halo_control", "smooth_control", "no_subhaloes"]
 _EDGES = (-1.2, -0.6, -0.25, 0.1, np.inf)
@@ -116,7 +116,7 @@ class Design:
         rows = [self.draw(s, i, self._random(Stream.TRIAL, t)) for s, i, t in zip(strata, lenses, trials, strict=True)]
         is_population = self.experiment.kind not in ("single_halo_control", "no_subhaloes")
         scene = self.sample.populated(lenses.tolist(), rows, self.experiment.mass_function if is_population else None)
-        found = self.sample.examine(detector, scene, self._random(Stream.NOISE, trials.start))
+        found = self.sample.judge(detector, scene, self._random(Stream.NOISE, trials.start))
         return {
             "stratum": strata,
             "lens": lenses,

@@ -17,9 +17,9 @@ from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.dark_matter.subhaloes import HaloSettings, Host, radii
 from simlens.lensing.cosmology import Geometry
-from simlens.mocks.generator import Stream
 from simlens.profiles.haloes import R_MAX_PER_SCALE
-from simlens.runtime.runs import Arrays
+from simlens.runtime.seeds import Stream
+from simlens.runtime.shards import Arrays
 
 _ROUND, _FEWEST_ROUNDS = 40, 4
 _DRAWS, _FINAL_DRAWS = 32, 128
@@ -56,7 +56,7 @@ def measure_map(sample: LensSample, lens: int, detector: Detector, calls: int) -
         log_mass = np.quantile(limits[:, pixel], 0.35, axis=0) + random.normal(0, 0.1, count)
         step = np.interp(log_mass, LOG_MASSES, np.arange(len(LOG_MASSES))).round().astype(int)
         scene = sample.one_halo_each(lens, LOG_MASSES[step], x[pixel], y[pixel], random)
-        model.update(step, pixel, sample.examine(detector, scene, random).detected)
+        model.update(step, pixel, sample.judge(detector, scene, random).detected)
         draws = model.draw(_DRAWS, random)
         totals = pixel_mass * cold.above(draws).sum(1)
         if turn >= _FEWEST_ROUNDS and totals.var() <= _VARIANCE_PER_COUNT * max(totals.mean(), 1e-3):

@@ -17,7 +17,7 @@ from simlens.lens_table.rows import LensRow
 from simlens.lensing.cosmology import distances
 from simlens.lensing.ray_tracing import de_vaucouleurs
 from simlens.profiles import power_law
-from simlens.runtime.runs import Arrays
+from simlens.runtime.shards import Arrays
 
 SHORTFALL = 0.15
 """Dex from the linear limit to the mass that blind refits detect half the time: see docs/validation.md."""

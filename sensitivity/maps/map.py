@@ -18,8 +18,9 @@ from simlens.runtime.storage import atomic, check_format
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
     from matplotlib.image import AxesImage
+
+    from simlens.runtime.results import Figure
 
 KIND, FORMAT_VERSION = "simlens sensitivity file", 1
 _NODES = np.linspace(*LOG_MASS_RANGE, 501)

@@ -15,7 +15,7 @@ from simlens.lensing.scene import Lens, Scene, Source
 from simlens.observing.instrument import Instrument, correlated
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
-from simlens.runtime.runs import Arrays
+from simlens.runtime.shards import Arrays
 
 _LENS = "slope", "axis_ratio", "position_angle", "shear_1", "shear_2"
 

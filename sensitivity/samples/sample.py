@@ -13,10 +13,12 @@ from simlens.dark_matter.mass_function import MassFunction
 from simlens.dark_matter.subhaloes import HaloSettings, Host, assemble, radii
 from simlens.lensing.scene import Scene
 from simlens.mocks.catalogue import Catalogue
-from simlens.mocks.generator import MockGenerator, SkySettings, Stream, fields_of, mock_name
+from simlens.mocks.generator import MockGenerator, SkySettings, mock_name
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
 from simlens.runtime.errors import InputError
+from simlens.runtime.seeds import Stream
+from simlens.runtime.settings import fields_of
 
 MOST_LENSES = 10_000
 
@@ -90,7 +92,7 @@ class LensSample:
         haloes = np.stack([10**log_mass, radii(10**log_mass, self.hosts[lens], self.haloes, random=random), x, y])
         return self.populated([lens] * len(x), list(haloes.T[..., None]))
 
-    def examine(self, detector: Detector, scene: Scene, random: np.random.Generator) -> Detections:
+    def judge(self, detector: Detector, scene: Scene, random: np.random.Generator) -> Detections:
         """The detector's verdicts on one noisy image of each scene."""
         seeds, camera = random.integers(2**63, size=(len(scene), 1)), self.camera(scene).numpy()
         groups = [np.flatnonzero(camera == one) for one in np.unique(camera)]

@@ -17,10 +17,11 @@ from sensitivity.samples.sample import MOST_LENSES, LensSample
 from simlens.lens_table.rows import LensRow, files_of, read_lens_table
 from simlens.lensing.cosmology import distances
 from simlens.mocks.catalogue import is_catalogue
-from simlens.mocks.generator import SkySettings, fields_of
+from simlens.mocks.generator import SkySettings
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays, Run, SharedRunSettings
-from simlens.runtime.settings import PathText, settings
+from simlens.runtime.runs import Run, SharedRunSettings
+from simlens.runtime.settings import PathText, fields_of, settings
+from simlens.runtime.shards import Arrays
 
 IMAGING = "imaging"
 """The `model` that stands for gravitational imaging."""
@@ -80,7 +81,7 @@ class Mocks:
                 f"model={detector.name} allows multipoles up to {allowed:g}, and would take these lenses' for "
                 "subhaloes: m2 allows 0.01, m3 0.03, and `simlens train multipoles=…` makes others."
             )
-        status = sample.examine(detector, sample.scene[:_DEFAULT_LENSES], np.random.default_rng(sample.seed)).status
+        status = sample.judge(detector, sample.scene[:_DEFAULT_LENSES], np.random.default_rng(sample.seed)).status
         if OK not in status:
             raise InputError(
                 f"model={detector.name} cannot judge these lenses ({status[0]}): `simlens train` makes one that can."

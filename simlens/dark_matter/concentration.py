@@ -1,29 +1,29 @@
-"""How large a subhalo of a given M_max is: relations between v_max (km/s) and r_max (kpc)."""
+"""Concentration relations: how large a subhalo of a given mass is. v_max is in km/s, and r_max in kpc."""
 
-from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simlens.lensing.cosmology import GRAVITY
-
-Relation = Literal["oriordan2023", "moline2023"]
-
-
-def _oriordan2023(v_max: np.ndarray, hubble_constant: float) -> np.ndarray:
-    return 0.344 * (v_max / 10) ** 1.607
+from simlens.profiles.haloes import GRAVITY, cold_r_max
+from simlens.runtime.user_parts import fingerprint_of, user_part
 
 
-def _moline2023(v_max: np.ndarray, hubble_constant: float) -> np.ndarray:
-    concentration = 1.75e5 * np.polynomial.polynomial.polyval(np.log10(v_max), [1, -0.90368, 0.2749, -0.028])
-    return np.sqrt(2 / concentration) * v_max / (hubble_constant / 1e3)
+class ConcentrationRelation(Protocol):
+    """Any function or object like this can be given as `haloes.relation`."""
+
+    def __call__(self, mass: np.ndarray, /) -> np.ndarray:
+        """The median r_max in kpc of haloes whose M_max is `mass`, in M☉."""
 
 
-_RELATIONS: dict[Relation, Callable[[np.ndarray, float], np.ndarray]] = {
-    "oriordan2023": _oriordan2023,
-    "moline2023": _moline2023,
-}
+Relation = Annotated[
+    Literal["oriordan2023", "moline2023"] | ConcentrationRelation,
+    user_part(
+        ("oriordan2023", "moline2023"),
+        "a function from an array of masses to their radii",
+        lambda relation: fingerprint_of(relation(np.geomspace(1e6, 1e11, 51))),
+    ),
+]
 _V_MAX = np.geomspace(0.05, 1000, 1000)
 
 
@@ -34,10 +34,17 @@ def m_max(v_max: ArrayLike, r_max: ArrayLike) -> np.ndarray:
 
 def r_max(mass: ArrayLike, relation: Relation = "oriordan2023", hubble_constant: float = 67.74) -> np.ndarray:
     """r_max in kpc of haloes with M_max = `mass`."""
-    radius = _RELATIONS[relation](_V_MAX, hubble_constant)
-    return np.exp(np.interp(np.log(mass), np.log(m_max(_V_MAX, radius)), np.log(radius)))
+    if callable(relation):
+        return relation(np.asarray(mass))
+    return cold_r_max(mass) if relation == "oriordan2023" else _moline2023(mass, hubble_constant)
 
 
 def warm_inflation(mass: ArrayLike, log_m_hm: float) -> np.ndarray:
     """How much larger a warm halo is than a cold one: c_warm/c_cold = (1 + 60 M_hm/m)^−0.17 (Bose et al. 2016)."""
     return (1 + np.divide(60 * 10**log_m_hm, mass)) ** 0.17
+
+
+def _moline2023(mass: ArrayLike, hubble_constant: float) -> np.ndarray:
+    concentration = 1.75e5 * np.polynomial.polynomial.polyval(np.log10(_V_MAX), [1, -0.90368, 0.2749, -0.028])
+    radius = np.sqrt(2 / concentration) * _V_MAX / (hubble_constant / 1e3)
+    return np.exp(np.interp(np.log(mass), np.log(m_max(_V_MAX, radius)), np.log(radius)))

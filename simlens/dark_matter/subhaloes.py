@@ -10,21 +10,41 @@ import torch
 from pydantic import Field
 
 from simlens.dark_matter import concentration
-from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
+from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction, Shape
 from simlens.lensing.scene import MAX_SUBHALOES, Scene, Subhaloes
 from simlens.profiles.haloes import NFW, HaloProfile, PseudoJaffe, TruncatedNFW
 from simlens.runtime.errors import InputError
 from simlens.runtime.settings import NonNegative, Positive, Range, settings
+from simlens.runtime.user_parts import fingerprint_of, user_part
+
+
+def _profile_fingerprint(profile: HaloProfile) -> str:
+    masses = profile.projected_mass(torch.logspace(-3, 3, 61, dtype=torch.float64))
+    return fingerprint_of([*masses, profile.radius_per_scale, *profile.mass_definition.encode("ascii")])
+
+
+Profile = Annotated[
+    Literal["nfw", "truncated_nfw", "pseudo_jaffe"] | HaloProfile,
+    user_part(
+        ("nfw", "truncated_nfw", "pseudo_jaffe"),
+        "an object with projected_mass(x), radius_per_scale and mass_definition",
+        _profile_fingerprint,
+    ),
+]
 
 
 @settings
 class HaloSettings:
     """What subhaloes are like."""
 
-    profile: Literal["nfw", "truncated_nfw", "pseudo_jaffe"] = "nfw"
+    profile: Profile = "nfw"
+    """`nfw`, `truncated_nfw`, `pseudo_jaffe`, or a `HaloProfile` of your own."""
     truncation: Positive = 5.0
     """For `truncated_nfw`, in scale radii."""
     relation: concentration.Relation = "oriordan2023"
+    """`oriordan2023`, `moline2023`, or a `ConcentrationRelation` of your own."""
+    mass_function: Shape = "lovell2020"
+    """`lovell2020`, or a `MassFunctionShape` of your own."""
     concentration_factor: Annotated[float, Field(ge=0.1, le=30)] = 1.0
     """Divides every radius at fixed mass. Above 1 it mimics the core collapse of self-interacting models."""
     scatter: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -35,6 +55,8 @@ class HaloSettings:
 
     @property
     def shape(self) -> HaloProfile:
+        if not isinstance(self.profile, str):
+            return self.profile
         if self.profile == "truncated_nfw":
             return TruncatedNFW(self.truncation)
         return NFW() if self.profile == "nfw" else PseudoJaffe()

@@ -10,14 +10,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from simlens.profiles.haloes import GRAVITY
 from simlens.runtime.batch import Batch
 from simlens.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from astropy.cosmology import FLRW
 
-GRAVITY = 4.300917270e-6
-"""G in kpc (km/s)² / M☉."""
 LIGHT_SPEED = 299792.458
 """km/s."""
 ARCSEC = math.pi / 648000

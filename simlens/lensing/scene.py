@@ -10,10 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from simlens.dark_matter import concentration
 from simlens.lensing.cosmology import Geometry
 from simlens.profiles import power_law
-from simlens.profiles.haloes import NFW, HaloProfile
+from simlens.profiles.haloes import NFW, HaloProfile, cold_r_max
 from simlens.runtime.batch import Batch
 from simlens.runtime.errors import InputError
 
@@ -150,7 +149,7 @@ class Subhaloes(Batch):
     ) -> Self:
         """Haloes from numbers, [N] arrays (one image) or [B, N] arrays. `radius` defaults to the CDM r_max."""
         if radius is None:
-            radius = concentration.r_max(torch.as_tensor(mass).detach().clamp(min=1).cpu().numpy())
+            radius = cold_r_max(torch.as_tensor(mass).detach().clamp(min=1).cpu().numpy())
         masses, radii, xs, ys = (torch.atleast_2d(column) for column in _columns(mass, radius, x, y))
         if masses.shape[1] > MAX_SUBHALOES or not ((masses >= 0) & (radii > 0)).all():
             raise InputError(f"Subhaloes need mass ≥ 0 and radius > 0, and at most {MAX_SUBHALOES:,} fit an image.")

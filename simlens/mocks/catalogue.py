@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from simlens.dark_matter import mass_function
 from simlens.lensing.cosmology import Geometry
 from simlens.lensing.grid import to_pixel
 from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
-from simlens.mocks.generator import MockGenerator, Mocks, MockSettings, SkySettings, fields_of, mock_name
+from simlens.mocks.generator import MockGenerator, Mocks, MockSettings, SkySettings, mock_name
 from simlens.observing.instrument import Instrument
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays
-from simlens.runtime.settings import parse
+from simlens.runtime.settings import fields_of, parse, plain
+from simlens.runtime.shards import Arrays
 from simlens.runtime.storage import atomic, check_format
 
 KIND, FORMAT_VERSION = "simlens catalogue", 1
@@ -71,12 +71,12 @@ def write_catalogue(path: str | Path, generator: MockGenerator, shards: Iterable
         file.attrs.update(
             format=KIND,
             format_version=FORMAT_VERSION,
-            config=json.dumps(asdict(replace(config, instrument=instrument))),
+            config=json.dumps(plain(replace(config, instrument=instrument))),
             pixel_scale=instrument.pixel_scale,
             cosmology=generator.distances.name,
             hubble_constant=generator.distances.hubble_constant,
             mass_definition=config.haloes.shape.mass_definition,
-            mass_function=mass_function.DESCRIPTION,
+            mass_function=mass_function.describe_shape(config.haloes.mass_function),
         )
         used, haloes = np.zeros(len(generator.library), bool), 0
         for arrays in shards:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -19,32 +18,16 @@ from simlens.lensing.cosmology import distances
 from simlens.lensing.scene import Scene, Subhaloes
 from simlens.mocks.populations import UNIFORMS, Population, draw_lenses
 from simlens.observing.instrument import Instrument, Side, load_instrument
-from simlens.observing.observation import MAX_IMAGE_SIZE, Observation
+from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer, Systematics
 from simlens.runtime.batch import Batch
-from simlens.runtime.settings import PathText, parse, settings
+from simlens.runtime.seeds import Seed, Stream
+from simlens.runtime.settings import MAX_IMAGE_SIZE, LogMass, PathText, fields_of, parse, settings
 from simlens.sources.build import load_library
 from simlens.sources.library import SourceLibrary, Split
 
 if TYPE_CHECKING:
     from astropy.cosmology import FLRW
-
-LogMass = Annotated[float, Field(ge=0, le=15)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-
-
-class Stream(IntEnum):
-    """Independent uses of random numbers under one seed."""
-
-    LENS = 1
-    SUBHALOES = 2
-    NOISE = 3
-    MAP = 4
-    TRIAL = 5
-    SURVEY = 6
-    CHAIN = 7
-    NEIGHBOUR = 8
-    LADDER = 9
 
 
 @settings
@@ -121,7 +104,9 @@ class MockGenerator:
         self.instrument = config.camera()
         self.library = library or load_library(config.sources)
         self.distances = distances(astropy_cosmology or config.cosmology)
-        self.mass_function = MassFunction(config.f_sub, config.log_m_hm, config.log_m_cutoff)
+        self.mass_function = MassFunction(
+            config.f_sub, config.log_m_hm, config.log_m_cutoff, config.haloes.mass_function
+        )
         self.renderer = Renderer(
             self.instrument,
             device,
@@ -191,8 +176,3 @@ class MockGenerator:
 def mock_name(config: MockSettings, index: int) -> str:
     """Ties a mock's detection to its sensitivity map."""
     return f"{config.split}-{config.seed}-{index}"
-
-
-def fields_of(config: object, cls: type) -> dict[str, Any]:
-    """The values in `config` of the fields that it shares with the dataclass `cls`."""
-    return {name: getattr(config, name) for name in cls.__dataclass_fields__ if hasattr(config, name)}  # type: ignore[attr-defined]

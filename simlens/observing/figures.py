@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from simlens.observing.observation import Observation
+from simlens.runtime.results import Figure
 
 
 def show_image(axes: Axes, observation: Observation) -> None:

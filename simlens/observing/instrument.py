@@ -14,10 +14,9 @@ from pydantic import Field
 from torch import Tensor
 
 from simlens.lensing.grid import Grid
-from simlens.observing.observation import MAX_IMAGE_SIZE
 from simlens.observing.psf import checked_psf, telescope_psf
 from simlens.runtime.errors import InputError
-from simlens.runtime.settings import NonNegative, PathText, Positive, parse, settings
+from simlens.runtime.settings import MAX_IMAGE_SIZE, NonNegative, PathText, Positive, parse, settings
 
 Side = Annotated[int, Field(ge=8, le=MAX_IMAGE_SIZE)]
 

@@ -7,9 +7,6 @@ from torch import Tensor
 
 from simlens.runtime.batch import Batch
 
-MAX_IMAGE_SIZE = 2048
-"""Pixels on a side. Galaxy-scale cutouts are ten times smaller."""
-
 
 @dataclass(frozen=True)
 class Observation(Batch):

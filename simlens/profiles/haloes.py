@@ -4,19 +4,25 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+GRAVITY = 4.300917270e-6
+"""G in kpc (km/s)² / M☉."""
 R_MAX_PER_SCALE = 2.1625815870646
 """The NFW circular velocity peaks at this many scale radii."""
 _MASS_AT_R_MAX = math.log1p(R_MAX_PER_SCALE) - R_MAX_PER_SCALE / (1 + R_MAX_PER_SCALE)
 
 
 class HaloProfile(Protocol):
-    """A halo's shape. The halo's `mass` and `radius` mean what `mass_definition` says."""
+    """A halo's shape. Any object with these three members can be given as `haloes.profile`."""
 
     mass_definition: ClassVar[str]
+    """What a halo's `mass` means, in a few words. Results record it."""
     radius_per_scale: ClassVar[float]
+    """A halo's `radius`, which the concentration relation gives, in scale radii."""
 
     def __hash__(self) -> int: ...
 
@@ -69,6 +75,11 @@ class PseudoJaffe:
 
     def projected_mass(self, x: Tensor) -> Tensor:
         return 2 * x / (1 + x + (1 + x * x).sqrt())
+
+
+def cold_r_max(mass: ArrayLike) -> np.ndarray:
+    """r_max in kpc of cold subhaloes with M_max = `mass`: r_max = 0.344 (v_max/10)^1.607 (O'Riordan et al. 2023)."""
+    return 0.344 * np.multiply(mass, GRAVITY / (0.344 * 10**2)) ** (1.607 / 3.607)
 
 
 def nfw_mass(x: Tensor) -> Tensor:

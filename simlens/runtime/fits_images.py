@@ -11,8 +11,8 @@ from astropy import units
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 
-from simlens.observing.observation import MAX_IMAGE_SIZE
 from simlens.runtime.errors import InputError
+from simlens.runtime.settings import MAX_IMAGE_SIZE
 
 _DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, zlib.error, fits.VerifyError, AstropyWarning)
 

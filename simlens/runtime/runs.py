@@ -1,30 +1,26 @@
-"""A command's output folder, and the one resumable shard runner that every long job uses."""
+"""A command's output folder: locked, resumable, and tied to the settings that made it."""
 
 import hashlib
 import json
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 import yaml
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 from pydantic import Field
-from tqdm import tqdm
 
 from simlens import __version__
 from simlens.runtime.errors import InputError
-from simlens.runtime.settings import PathText, settings
+from simlens.runtime.settings import PathText, plain, settings
+from simlens.runtime.shards import MergedElsewhere, Shards
 from simlens.runtime.storage import atomic
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
-Arrays = dict[str, np.ndarray]
 FORMAT_VERSION = 1
 _INCIDENTAL = ("out", "device", "logger", "worker")
 
@@ -47,10 +43,6 @@ class SharedRunSettings(RunSettings):
     """Any number makes this process one of several that work on the same run."""
 
 
-class _MergedElsewhere(Exception):
-    """Another worker has finished the run."""
-
-
 @dataclass(frozen=True)
 class Run:
     """The open, locked folder of one run."""
@@ -58,67 +50,7 @@ class Run:
     path: Path
     name: str
     """The command and a hash of everything that decides its result."""
-    shared_lock: BaseFileLock | None = None
-    """The folder's lock, if this is one worker of several. Each gives it up while it computes shards."""
-
-    def shards(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Iterator[Arrays]:
-        """`compute` over items 0 … count − 1, `size` at a time. Finished shards are read back, not redone."""
-
-        def spans() -> Iterator[tuple[str, range]]:
-            for start in range(0, count, size):
-                items = range(start, min(start + size, count))
-                yield f"{name}-{items.start}-{items.stop}", items
-
-        if self.shared_lock is not None:
-            self._share(self.shared_lock, spans, compute)
-
-        def stream() -> Iterator[Arrays]:
-            with tqdm(total=count, desc=name, unit="", smoothing=0.1) as progress:
-                for shard, items in spans():
-                    arrays = self.cached(shard, partial(compute, items))
-                    progress.update(len(items))
-                    yield arrays
-
-        return stream()
-
-    def cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
-        """One shard: read back if it is finished, and otherwise computed and stored."""
-        path = self._shard_path(name)
-        if path.exists():
-            with np.load(path) as stored:
-                return dict(stored)
-        arrays = compute()
-        with atomic(path) as scratch:
-            np.savez(scratch, allow_pickle=False, **arrays)
-        return arrays
-
-    def _shard_path(self, name: str) -> Path:
-        return self.path / "shards" / f"{name}.npz"
-
-    def _share(
-        self, lock: BaseFileLock, spans: Callable[[], Iterator[tuple[str, range]]], compute: Callable[[range], Arrays]
-    ) -> None:
-        """Take every shard that no other worker has, then wait for theirs, and take over any whose worker died."""
-        summary = self.path / "summary.json"
-        lock.release()
-        for wait in (False, True):
-            for number, (shard, items) in enumerate(spans()):
-                if not (path := self._shard_path(shard)).exists():
-                    with suppress(Timeout), FileLock(self.path / ".claims" / f"{number}", blocking=wait):
-                        if not (path.exists() or summary.exists()):
-                            self.cached(shard, partial(compute, items))
-        lock.acquire()
-        if summary.exists():
-            raise _MergedElsewhere
-
-    def gather(self, name: str, count: int, size: int, compute: Callable[[range], Arrays]) -> Arrays:
-        """All of `shards`, joined along the first axis."""
-        parts = list(self.shards(name, count, size, compute))
-        return {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
-
-    def discard_shards(self) -> None:
-        """Free their space, once the result that they make up is stored."""
-        shutil.rmtree(self.path / "shards", ignore_errors=True)
+    shards: Shards
 
     def save_figure(self, name: str, figure: "Figure") -> None:
         with atomic(self.path / f"{name}.png") as scratch:
@@ -158,7 +90,7 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
         held = lock.acquire(blocking=shared)
     except Timeout:
         raise InputError(f"Another simlens process is writing to {path}: wait for it, or choose another out.") from None
-    with held, suppress(_MergedElsewhere):
+    with held, suppress(MergedElsewhere):
         if record.exists():
             if changed := _differences(yaml.safe_load(record.read_bytes()), identity):
                 raise InputError(f"out={path} holds a different run ({changed[0]}): choose another out.")
@@ -167,12 +99,12 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
         else:
             with atomic(record) as scratch:
                 scratch.write_text(yaml.safe_dump(identity, sort_keys=False), encoding="utf-8")
-        yield Run(path, name, lock if shared else None)
+        yield Run(path, name, Shards(path, lock if shared else None))
 
 
 def recorded_config(config: Any) -> dict[str, Any]:
     """The keys of the dataclass `config` that bear on its result, as plain JSON values."""
-    return json.loads(json.dumps({key: value for key, value in asdict(config).items() if key not in _INCIDENTAL}))
+    return {key: value for key, value in plain(config).items() if key not in _INCIDENTAL}
 
 
 def file_digest(path: Path) -> str:

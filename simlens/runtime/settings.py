@@ -1,7 +1,7 @@
 """Frozen dataclasses that check their own values, from Python and from the command line alike."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
@@ -9,8 +9,11 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from simlens.runtime.errors import InputError
+from simlens.runtime.user_parts import UserPart
 
 T = TypeVar("T")
+MAX_IMAGE_SIZE = 2048
+"""Pixels on a side. Galaxy-scale cutouts are ten times smaller."""
 
 
 def _ordered(limits: tuple[float, float]) -> tuple[float, float]:
@@ -23,6 +26,7 @@ Range = Annotated[tuple[T, T], AfterValidator(_ordered)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
+LogMass = Annotated[float, Field(ge=0, le=15)]
 PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path | int) else value)]
 
 
@@ -44,3 +48,17 @@ def parse[T](cls: type[T], values: Mapping[str, Any], origin: str = "") -> T:
             for fault in error.errors()
         ]
         raise InputError(origin + "; ".join(faults)) from None
+
+
+def fields_of(config: object, cls: type) -> dict[str, Any]:
+    """The values in `config` of the fields that it shares with the dataclass `cls`."""
+    return {name: getattr(config, name) for name in cls.__dataclass_fields__ if hasattr(config, name)}  # type: ignore[attr-defined]
+
+
+def plain(value: Any) -> Any:
+    """Settings as JSON values. A user's own part is recorded by its name and fingerprint."""
+    if isinstance(value, UserPart):
+        return {"name": value.name, "fingerprint": value.fingerprint}
+    if pydantic.dataclasses.is_pydantic_dataclass(type(value)):
+        return {one.name: plain(getattr(value, one.name)) for one in fields(value)}
+    return [plain(one) for one in value] if isinstance(value, list | tuple) else value

@@ -49,10 +49,10 @@ def write_json(path: str | Path, kind: str, version: int, contents: dict[str, An
 
 
 def check_format(path: str | Path, kind: str, version: int, found_kind: object, found_version: object) -> None:
-    """Refuse a file that is not a `kind` of format `version`."""
+    """Refuse a file that is not a `kind` of format `version` or an earlier one."""
     if found_kind != kind:
         raise InputError(f"{path} is not a {kind}.")
-    if found_version != version:
+    if found_version not in range(1, version + 1):
         raise InputError(
-            f"{path} is a {kind} of format {found_version}, and this simlens reads format {version}. Upgrade simlens."
+            f"{path} is a {kind} of format {found_version}, and this simlens reads up to {version}. Upgrade simlens."
         )

@@ -13,7 +13,7 @@ from simlens.runtime.errors import InputError
 from simlens.runtime.storage import atomic, check_format
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from simlens.runtime.results import Figure
 
 STAMP_SIZE = 96
 Split = Literal["train", "validation", "test"]
@@ -106,7 +106,7 @@ class SourceLibrary:
 
     def plot(self, columns: int = 12, rows_per_split: int = 2) -> "Figure":
         """An even sample of each split, on a square-root stretch."""
-        from matplotlib.figure import Figure
+        from simlens.runtime.results import Figure
 
         present = [split for split in SPLITS if split in self.splits]
         figure = Figure(figsize=(0.8 * columns, (0.8 * rows_per_split + 0.3) * len(present)), layout="tight")

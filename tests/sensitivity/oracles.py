@@ -29,7 +29,7 @@ class Oracle:
 
 
 class OracleSample(LensSample):
-    def examine(self, detector, scene, random):
+    def judge(self, detector, scene, random):
         detector.calls += len(scene)
         haloes, lens = scene.subhaloes, scene.lens[:, None]
         radius = ((haloes.x - lens.x).hypot(haloes.y - lens.y) / lens.einstein_radius).numpy()

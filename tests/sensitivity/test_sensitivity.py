@@ -25,6 +25,7 @@ from simlens.commands import mock
 from simlens.dark_matter.subhaloes import draw_population
 from simlens.mocks.generator import SkySettings
 from simlens.runtime.runs import Run
+from simlens.runtime.shards import Shards
 from tests.sensitivity.oracles import Oracle, oracle_sample, run_experiments, true_map, true_threshold
 
 
@@ -77,7 +78,7 @@ def test_detail_that_a_map_cannot_resolve_still_counts(sample):
         return true_threshold(np.hypot(x, y)) + 0.6 * np.sin(5 * x + 1) * np.sin(4 * y)
 
     class RippledSample(LensSample):
-        def examine(self, detector, scene, random):
+        def judge(self, detector, scene, random):
             mass, x, y = (getattr(scene.subhaloes, name)[:, 0].numpy() for name in ("mass", "x", "y"))
             found = np.log10(mass) + random.logistic(0, 0.1, len(x)) > rippled(x, y, detector.host)
             return Detections(*np.tile(found, (5, 1)))
@@ -117,7 +118,7 @@ def test_the_completeness_agrees_with_importance_sampling():
 
 def test_chance_detections_of_heavy_haloes_promise_no_light_ones(sample):
     class ErraticSample(LensSample):
-        def examine(self, detector, scene, random):
+        def judge(self, detector, scene, random):
             found = (scene.subhaloes.mass[:, 0].numpy() > 10**10.5) & (random.random(len(scene)) < 0.1)
             return Detections(*np.tile(found, (5, 1)))
 
@@ -129,7 +130,7 @@ def test_chance_detections_of_heavy_haloes_promise_no_light_ones(sample):
 
 def test_a_blind_lens_has_no_sensitivity_and_no_excess(sample):
     class BlindSample(LensSample):
-        def examine(self, detector, scene, random):
+        def judge(self, detector, scene, random):
             return Detections(*np.zeros((5, len(scene)), bool))
 
     blind = BlindSample(**vars(sample))
@@ -165,7 +166,7 @@ def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
     rows = [draw_population(random, sample.hosts[lens], sample.haloes, function) for lens in lenses]
     found = np.concatenate(
         [
-            sample.examine(oracle, sample.populated(lenses[i : i + 500], rows[i : i + 500]), random).detected
+            sample.judge(oracle, sample.populated(lenses[i : i + 500], rows[i : i + 500]), random).detected
             for i in range(0, 8000, 500)
         ]
     )
@@ -196,7 +197,7 @@ def test_strata_add_up_to_the_whole_population(sample):
 
 def test_the_papers_ladder_gives_an_unbiased_map(sample, tmp_path):
     oracle = Oracle(width=0.08)
-    ladder = as_map(sample, 0, oracle, measure_ladder(Run(tmp_path, "ladder"), sample, 0, oracle))
+    ladder = as_map(sample, 0, oracle, measure_ladder(Run(tmp_path, "ladder", Shards(tmp_path)), sample, 0, oracle))
     truth = true_map(sample, 0)
     assert oracle.calls == 21 * np.sum(~np.isnan(truth.log_mass))
     assert (ladder.log_mass - np.where(truth.log_mass < 10.5, truth.log_mass, 0))[

@@ -13,19 +13,19 @@ from detector.fit.guess import LensFinder
 from detector.neural.calibration import Calibration, Conditions, plot_calibrations, threshold_error
 from detector.neural.model import Model, model_path, round_to_stored
 from detector.neural.networks import NETWORKS
-from detector.neural.train import finder_examples as guess_training
-from detector.neural.train import subhalo_examples as subhalo_training
-from detector.neural.train.images import BLOCK, Supply
+from detector.neural.train import finder_examples, subhalo_examples
+from detector.neural.train.images import BLOCK, TrainingImages
 from detector.neural.train.module import Dataset, Stored, Task, TrainerSettings
 from detector.neural.train.settings import TrainSettings, parse_recipe
 from detector.neural.train.subhalo_examples import Fitted, Raw
-from detector.neural.train.trainer import Learner, check_devices
+from detector.neural.train.trainer import NetworkTrainer, check_devices
 from detector.neural.validity import Validity
 from simlens.mocks.catalogue import Catalogue
 from simlens.observing.observation import Observation
 from simlens.runtime.devices import choose_device
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Arrays, Run, open_run, recorded_config
+from simlens.runtime.runs import Run, open_run, recorded_config
+from simlens.runtime.shards import Arrays
 from simlens.sources.build import load_library
 
 _SHARD = 2 * BLOCK
@@ -53,7 +53,7 @@ class Training:
             raise InputError("Training covers images both with and without the lens galaxy: leave lens_light out.")
         self.device, kind = choose_device(config.device), config.detector
         check_devices(config.trainer, self.device)
-        self.supply = Supply(config, load_library(config.sources), catalogue)
+        self.images = TrainingImages(config, load_library(config.sources), catalogue)
         torch.manual_seed(config.seed)
         finder, network = LensFinder(), NETWORKS[kind.input](kind.width)
         if config.start_from is not None:
@@ -69,9 +69,9 @@ class Training:
 
     def complete(self, run: Run) -> None:
         config, model, losses = self.config, self.model, {}
-        learner = Learner(run, self.device, config.seed, config.logger)
+        network_trainer = NetworkTrainer(run, self.device, config.seed, config.logger)
         if config.start_from is None:
-            task = Task("finder", model.finder, guess_training.loss, guess_training.mirror, "thumbnail")
+            task = Task("finder", model.finder, finder_examples.loss, finder_examples.mirror, "thumbnail")
             trainer = TrainerSettings(
                 max_epochs=config.finder_epochs,
                 batch_size=max(128, 2 * config.trainer.devices),
@@ -79,10 +79,10 @@ class Training:
                 precision=config.trainer.precision,
                 devices=config.trainer.devices,
             )
-            losses["finder"] = learner.learn(task, partial(self.finder_examples, run), trainer)
+            losses["finder"] = network_trainer.learn(task, partial(self.finder_examples, run), trainer)
             round_to_stored(model.finder)
-        task = Task("resnet", model.network, subhalo_training.loss, subhalo_training.mirror, model.network.picture)
-        losses["resnet"] = learner.learn(task, partial(self.network_examples, run), config.trainer)
+        task = Task("resnet", model.network, subhalo_examples.loss, subhalo_examples.mirror, model.network.picture)
+        losses["resnet"] = network_trainer.learn(task, partial(self.network_examples, run), config.trainer)
         round_to_stored(model.network)
 
         counts: dict[Conditions, int] = {"ideal": config.images.calibration, "real": config.images.real_calibration}
@@ -90,36 +90,38 @@ class Training:
         model.save(run.path / "model.pt")
         run.save_figure("calibration", plot_calibrations(model.calibration))
         run.save_summary({"validation_loss": losses, "calibration": thresholds})
-        run.discard_shards()
+        run.shards.discard()
 
     def finder_examples(self, run: Run) -> tuple[Dataset, Dataset]:
-        counts, shard = self.config.images, partial(guess_training.examples, self.supply, self.device)
-        training = run.gather("finder-train", counts.finder, _SHARD, partial(shard, "train"))
+        counts, shard = self.config.images, partial(finder_examples.examples, self.images, self.device)
+        training = run.shards.gather("finder-train", counts.finder, _SHARD, partial(shard, "train"))
         validation = min(counts.validation, _FINDER_VALIDATION)
         return Stored(training), Stored(
-            run.gather("finder-validation", validation, _SHARD, partial(shard, "validation"))
+            run.shards.gather("finder-validation", validation, _SHARD, partial(shard, "validation"))
         )
 
     def network_examples(self, run: Run) -> tuple[Dataset, Dataset]:
-        counts, supply = self.config.images, self.supply
+        counts, images = self.config.images, self.images
         if self.config.detector.input == "pixels":
-            return Raw(supply, "train", counts.training), Raw(supply, "validation", counts.validation)
-        shard = partial(subhalo_training.fitted_examples, supply, self.model.examiner, self.device)
+            return Raw(images, "train", counts.training), Raw(images, "validation", counts.validation)
+        shard = partial(subhalo_examples.fitted_examples, images, self.model.fitter, self.device)
         return (
-            Fitted(run.gather("fits-train", counts.training, _SHARD, partial(shard, "train"))),
-            Fitted(run.gather("fits-validation", counts.validation, _SHARD, partial(shard, "validation"))),
+            Fitted(run.shards.gather("fits-train", counts.training, _SHARD, partial(shard, "train"))),
+            Fitted(run.shards.gather("fits-validation", counts.validation, _SHARD, partial(shard, "validation"))),
         )
 
     def smooth_lenses(self, conditions: Conditions, rows: range) -> Arrays:
         """One shard of a calibration: what the network reads, each lens's galaxy, and whether it can have a score."""
-        batches = list(self.supply.mocks(conditions, "validation", np.array(rows), self.device))
-        inputs, status, _ = self.model.examine(Observation.join([mocks.observation for mocks in batches]))
+        batches = list(self.images.mocks(conditions, "validation", np.array(rows), self.device))
+        inputs, status, _ = self.model.fit_inputs(Observation.join([mocks.observation for mocks in batches]))
         galaxy = torch.cat([mocks.scene.source.galaxy for mocks in batches])
-        return subhalo_training.as_arrays(inputs | {"galaxy": galaxy}) | {"scored": status == OK}
+        return subhalo_examples.as_arrays(inputs | {"galaxy": galaxy}) | {"scored": status == OK}
 
     def _calibrate(self, run: Run, conditions: Conditions, count: int) -> dict[str, Any]:
         scores, galaxies = [], []
-        for shard in run.shards(f"calibration-{conditions}", count, _SHARD, partial(self.smooth_lenses, conditions)):
+        for shard in run.shards.stream(
+            f"calibration-{conditions}", count, _SHARD, partial(self.smooth_lenses, conditions)
+        ):
             logits = self.model.logits({key: torch.from_numpy(values).to(self.device) for key, values in shard.items()})
             scores.append(np.where(shard["scored"], logits, np.nan))
             galaxies.append(shard["galaxy"])

@@ -10,20 +10,20 @@ from torch.nn import functional
 from detector.fit import macro
 from detector.fit.guess import GUESSES, thumbnail
 from detector.neural.networks import Examples
-from detector.neural.train.images import Supply
+from detector.neural.train.images import TrainingImages
 from detector.prepare.pixels import Pixels
 from simlens.lensing.scene import Lens
 from simlens.observing.observation import Observation
-from simlens.runtime.runs import Arrays
+from simlens.runtime.shards import Arrays
 from simlens.sources.library import Split
 
 _MIRROR = {False: ([0, 1, 2, 3, 4, 5, 6, 7], [3, 4, 7]), True: ([0, 1, 2, 3, 5, 4, 6, 7], [2, 6])}
 """How a mirroring reorders the lens parameters, and which of them it negates."""
 
 
-def examples(supply: Supply, device: torch.device, split: Split, rows: range) -> Arrays:
+def examples(images: TrainingImages, device: torch.device, split: Split, rows: range) -> Arrays:
     """Thumbnails, and their true lenses in standard deviations from the prior's mean."""
-    batches = list(supply.mocks("finder", split, np.array(rows), device))
+    batches = list(images.mocks("finder", split, np.array(rows), device))
     pixels = Pixels.of(Observation.join([mocks.observation for mocks in batches]))
     mean, width = macro.prior(pixels.pixel_scale.cpu(), 0)
     truth = macro.as_parameters(Lens.join([mocks.scene.lens for mocks in batches]), float(pixels.pixel_scale[0]))

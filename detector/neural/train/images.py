@@ -13,10 +13,12 @@ from detector.neural.train.settings import TrainSettings
 from simlens.lensing.ray_tracing import galaxy_light
 from simlens.lensing.scene import Lens, LensLight
 from simlens.mocks.catalogue import Catalogue
-from simlens.mocks.generator import MockGenerator, Mocks, SkySettings, Stream, fields_of
+from simlens.mocks.generator import MockGenerator, Mocks, SkySettings
 from simlens.observing.observation import Observation
 from simlens.observing.psf import convolve
 from simlens.observing.render import Systematics
+from simlens.runtime.seeds import Stream
+from simlens.runtime.settings import fields_of
 from simlens.sources.library import SourceLibrary, Split
 
 Use = Literal["finder", "network", "ideal", "real"]
@@ -40,7 +42,7 @@ def real_conditions(systematics: Systematics, block: int) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Supply:
+class TrainingImages:
     """It holds nothing on a device, so that each process of a distributed run can have a copy."""
 
     config: TrainSettings

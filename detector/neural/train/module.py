@@ -12,8 +12,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from detector.neural.networks import Examples
-from simlens.runtime.runs import Arrays
 from simlens.runtime.settings import Count, NonNegative, Positive, settings
+from simlens.runtime.shards import Arrays
 
 _DECAY, _IDLE_DECAYS = 10**-0.25, 3
 
@@ -83,7 +83,7 @@ class _Batches:
         return iter(self.rows)
 
 
-class Lesson(lightning.LightningModule):
+class TrainingModule(lightning.LightningModule):
     """Order, mirrorings and dropout depend only on the seed and the step, so a resumed run equals an unbroken one."""
 
     best_loss: Tensor

@@ -9,16 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.neural.networks import Examples, Network, PixelNetwork, ResidualNetwork
-from detector.neural.staged_fit import Examiner
-from detector.neural.train.images import Supply
-from simlens.runtime.runs import Arrays
+from detector.neural.staged_fit import StagedFitter
+from detector.neural.train.images import TrainingImages
+from simlens.runtime.shards import Arrays
 from simlens.sources.library import Split
 
 
-def fitted_examples(supply: Supply, examiner: Examiner, device: torch.device, split: Split, rows: range) -> Arrays:
+def fitted_examples(
+    images: TrainingImages, fitter: StagedFitter, device: torch.device, split: Split, rows: range
+) -> Arrays:
     """One shard for `Fitted`: the images are fitted blind, as they will be in use."""
-    observation, label = supply.labelled(split, np.array(rows), device)
-    return as_arrays(ResidualNetwork.inputs(examiner(observation)) | {"label": label})
+    observation, label = images.labelled(split, np.array(rows), device)
+    return as_arrays(ResidualNetwork.inputs(fitter(observation)) | {"label": label})
 
 
 def as_arrays(examples: Examples) -> Arrays:
@@ -47,7 +49,7 @@ class Fitted:
 class Raw:
     """Images are drawn or read again in every epoch, so that millions need no memory."""
 
-    supply: Supply
+    images: TrainingImages
     split: Split
     count: int
 
@@ -55,7 +57,7 @@ class Raw:
         return self.count
 
     def batch(self, rows: np.ndarray, device: torch.device) -> Examples:
-        observation, label = self.supply.labelled(self.split, np.sort(rows), device)
+        observation, label = self.images.labelled(self.split, np.sort(rows), device)
         return PixelNetwork.inputs(observation) | {"label": label.to(device)}
 
 

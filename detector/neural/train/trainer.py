@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
 from detector.neural.networks import Examples
-from detector.neural.train.module import Dataset, Lesson, Task, TrainerSettings
+from detector.neural.train.module import Dataset, Task, TrainerSettings, TrainingModule
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import Run
 from simlens.runtime.storage import atomic
@@ -26,7 +26,7 @@ _SWEPT_RATES, _SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2), 200
 
 
 @dataclass(frozen=True)
-class Learner:
+class NetworkTrainer:
     """Trains networks within one run."""
 
     run: Run
@@ -41,7 +41,7 @@ class Learner:
             training, validation = examples()
             if config.learning_rate is None:
                 config = replace(config, learning_rate=self._sweep(task, training, validation, config))
-            loss = self._fit(Lesson(task, config, training, validation, self.seed))
+            loss = self._fit(TrainingModule(task, config, training, validation, self.seed))
             with atomic(path) as scratch:
                 torch.save({"weights": task.network.state_dict(), "loss": loss}, scratch)
         trained = torch.load(path, map_location="cpu", weights_only=True)
@@ -59,7 +59,7 @@ class Learner:
 
         return min(_SWEPT_RATES, key=loss_at)
 
-    def _fit(self, module: Lesson) -> float:
+    def _fit(self, module: TrainingModule) -> float:
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         config, folder, cuda = module.config, self.run.path / module.task.name, self.device.type == "cuda"
         loggers: list[Logger] = [CSVLogger(folder, name="metrics")]
@@ -100,7 +100,7 @@ def check_devices(config: TrainerSettings, device: torch.device) -> None:
         raise InputError(f"trainer.devices={config.devices} needs as many devices, and two images a batch for each.")
 
 
-def _wandb_logger(run: Run, module: Lesson) -> WandbLogger:
+def _wandb_logger(run: Run, module: TrainingModule) -> WandbLogger:
     """Named after the run, so that repeating a command continues its curves. Offline when there is no key."""
     import wandb
 

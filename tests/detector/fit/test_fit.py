@@ -13,7 +13,7 @@ from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter, te
 from detector.fit.smooth import Estimate, fit_smooth
 from detector.fit.source_grid import SourceGrid
 from detector.neural.fit_settings import FitSettings
-from detector.neural.train import finder_examples as guess_training
+from detector.neural.train import finder_examples
 from detector.prepare.pixels import Pixels
 from simlens import Lens, LensLight, Renderer, Subhaloes
 from simlens.lensing.ray_tracing import smooth_deflection
@@ -164,7 +164,7 @@ def test_mirroring_moves_the_finders_labels_with_its_images(device, diagonal):
         return macro.trace(mean + width * label, axis[None, None], axis[None, :, None]).norm(dim=1, keepdim=True)
 
     label = (macro.as_parameters(lens, 1).to(device) - mean) / width
-    mirrored = guess_training.mirror({"thumbnail": picture(label), "lens": label}, diagonal)
+    mirrored = finder_examples.mirror({"thumbnail": picture(label), "lens": label}, diagonal)
     torch.testing.assert_close(mirrored["thumbnail"], picture(mirrored["lens"]), atol=1e-5, rtol=0)
 
 

@@ -21,6 +21,7 @@ from simlens.dark_matter.subhaloes import Host
 from simlens.lens_table.rows import read_lens_table, write_lens_table
 from simlens.observing.observation import Observation
 from simlens.runtime.runs import Run
+from simlens.runtime.shards import Shards
 from simlens.runtime.tables import read_table, write_table
 
 AWKWARD = "=<b>Ł & ../x"
@@ -78,7 +79,7 @@ def test_a_detection_must_show_in_the_lenss_other_bands(cutouts, analysed, tmp_p
     rows = [replace(row, name="one") for row in read_lens_table(write_lens_table(tmp_path, cutouts, ["a", "b"]))]
     results = iter([analysed[0], analysed[second]])
     monkeypatch.setattr(ImagingDetector, "analyse", lambda *args, **keys: dict(next(results)))
-    first = ImagingDetector().analyse_table(Run(tmp_path / "out", "bands"), rows)[0]
+    first = ImagingDetector().analyse_table(Run(tmp_path / "out", "bands", Shards(tmp_path / "out")), rows)[0]
     assert (first["failed_criteria"], is_detection(first)) == (failed, not failed)
 
 

@@ -307,7 +307,7 @@ def test_real_lenses_are_fitted_from_their_raw_cutouts(real_data):
     device = next(model.finder.parameters()).device
     fits = {row.name[:5]: model.score(without_neighbours(row.load()).to(device)) for row in rows}
     for name, radius in published.items():
-        _, status, examination = fits[name]
+        _, status, fits = fits[name]
         assert status[0] == "ok", name
-        fitted = float(examination.features.estimate.parameters[0, 0].exp()) * 0.05
+        fitted = float(fits.features.estimate.parameters[0, 0].exp()) * 0.05
         assert fitted == pytest.approx(radius, rel=0.06 if name == "J0959" else 0.05), name

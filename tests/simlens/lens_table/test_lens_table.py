@@ -9,9 +9,10 @@ from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
 from simlens.lens_table.rows import read_lens_table, write_lens_table
-from simlens.observing.observation import MAX_IMAGE_SIZE, Observation
+from simlens.observing.observation import Observation
 from simlens.runtime.errors import InputError
 from simlens.runtime.fits_images import read_image
+from simlens.runtime.settings import MAX_IMAGE_SIZE
 from simlens.runtime.tables import write_table
 
 IMAGE = np.random.default_rng(0).integers(-50, 200, (40, 61)) / 64

@@ -22,8 +22,8 @@ from simlens.dark_matter.subhaloes import (
     radii,
 )
 from simlens.lensing.halo_field import AngularHaloes, direct_deflection
-from simlens.mocks.generator import Stream
 from simlens.mocks.populations import UNIFORMS, Population, draw_lenses
+from simlens.runtime.seeds import Stream
 from simlens.runtime.tables import read_table
 from simlens.sources.library import SPLITS
 

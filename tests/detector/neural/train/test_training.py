@@ -10,10 +10,11 @@ from detector.neural.detector import NeuralDetector
 from detector.neural.train.command import Training, train
 from detector.neural.train.module import Stored, Task, TrainerSettings
 from detector.neural.train.settings import parse_recipe
-from detector.neural.train.trainer import Learner
+from detector.neural.train.trainer import NetworkTrainer
 from simlens import Catalogue, InputError, MockGenerator
 from simlens.commands import mock
 from simlens.runtime.runs import Run
+from simlens.runtime.shards import Shards
 
 TINY = {
     "images": {"finder": 64, "training": 24, "validation": 16, "calibration": 20, "real_calibration": 16},
@@ -51,7 +52,7 @@ def line_fit(folder, device, stop_at=None, loss=line_loss, **keys):
     x = np.random.default_rng(0).normal(size=(256, 1)).astype(np.float32)
     examples, network = Stored({"x": x, "y": 3 * np.abs(x)}), Line(stop_at)
     config = TrainerSettings(**{"max_epochs": 6, "batch_size": 16, "learning_rate": 0.1, "precision": "32-true"} | keys)
-    error = Learner(Run(folder, "test"), device, 0).learn(
+    error = NetworkTrainer(Run(folder, "test", Shards(folder)), device, 0).learn(
         Task("line", network, loss, line_mirror), lambda: (examples, examples), config
     )
     return error, network.state_dict(), network.steps
@@ -176,7 +177,7 @@ def test_raw_pixels_train_on_a_catalogue_in_two_processes(tmp_path):
 def test_a_catalogue_gives_its_own_images_and_labels_and_no_test_galaxy(tmp_path):
     path = mock(n=16, split="train", subhaloes="training", multipoles=0.02, out=tmp_path / "train")
     training, rows = Training(parse_recipe({"input": path})), np.array([1, 2, 3, 9, 15])
-    observation, label = training.supply.labelled("train", rows, torch.device("cpu"))
+    observation, label = training.images.labelled("train", rows, torch.device("cpu"))
     torch.testing.assert_close(observation.image, Catalogue(path).observation(range(16)).image[rows])
     assert label.tolist() == (Catalogue(path).subhaloes(range(16)).count[rows] > 0).tolist()
     assert training.model.fit.multipoles == 0.02
