@@ -1,13 +1,18 @@
 """Where work runs: the choice of device, and how a CPU's cores share it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from os import getpid
+from typing import Any
 
 import torch
 
 from simlens.runtime.errors import InputError
+
+_FULL_GPU_MEMORY = 78 * 2**30
+"""Bytes. A card that is sold as 80 GiB reports a little less than that."""
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -18,6 +23,31 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     if {"cuda": "cuda:0"}.get(str(name), str(name)) not in present:
         raise InputError(f"device={name} is not present. This machine has: {', '.join(present)}.")
     return torch.device(name)
+
+
+def batch_size(device: torch.device, cpu: int, gpu: int) -> int:
+    """`cpu` on a CPU and `gpu` on an 80 GiB GPU. A smaller GPU gets its share of `gpu`, and at least `cpu`."""
+    if device.type == "cpu":
+        return cpu
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _FULL_GPU_MEMORY
+    return max(cpu, min(gpu, gpu * memory // _FULL_GPU_MEMORY))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Within this block or decorated function, float32 convolutions and matrix products keep all their bits.
+
+    A GPU otherwise rounds their inputs to TF32's 10 bits, and its results differ from a CPU's.
+    """
+    backends: Any = torch.backends
+    operations = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+    with ExitStack() as restore:
+        # The general switches come first. Those that merely follow them are then left alone, and go on following.
+        for switch in (backends, backends.cudnn, *operations):
+            if switch.fp32_precision != "ieee":
+                restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+        yield
 
 
 def map_chunks[Item, Result](
