@@ -20,7 +20,7 @@ from records import record, scratch
 from inference.forecast import Results
 from sensitivity.maps.map import read_maps, save_maps
 from simlens import MockGenerator
-from simlens.lens_table.rows import write_lens_table
+from simlens.lens_table import write_lens_table
 
 TIMED = """
 import importlib, resource, sys, time

@@ -18,7 +18,7 @@ from detector.imaging.mass import KINDS
 from sensitivity.imaging import imaging
 from sensitivity.maps.from_evidence import SHORTFALL, imaging_map
 from sensitivity.samples.sample import LensSample
-from simlens.lens_table.rows import write_lens_table
+from simlens.lens_table import write_lens_table
 from simlens.mocks.generator import SkySettings
 from simlens.mocks.populations import Population
 from simlens.observing.observation import Observation

@@ -13,7 +13,7 @@ import torch
 from records import record, scratch
 
 from simlens import MockGenerator
-from simlens.lens_table.rows import write_lens_table
+from simlens.lens_table import write_lens_table
 
 CASES = {
     "catalogue.h5": "mock n=600",

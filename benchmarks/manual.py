@@ -20,7 +20,7 @@ from simlens.scripts.cli import COMMANDS, main
 from inference.chain.command import run
 from simlens import MockGenerator, load_library
 from simlens.commands import mock, sources
-from simlens.lens_table.rows import write_lens_table
+from simlens.lens_table import write_lens_table
 
 ROOT = Path(__file__).absolute().parents[1]
 LEAST = {"n": 16, "lenses": 1, "calls": 20, "trials": 20, "source_pixels": [300], "finder_epochs": 1}

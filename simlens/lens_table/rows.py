@@ -1,4 +1,4 @@
-"""Lens tables: one row per FITS cutout, read into observations and written from them."""
+"""Lens tables: one row per FITS cutout, read into observations."""
 
 import difflib
 import logging
@@ -9,17 +9,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from astropy.io import fits
 
+from simlens.lens_table.sky import celestial_wcs, pixel_scale_of, sky_axes_of
 from simlens.observing.observation import Observation
 from simlens.observing.psf import checked_psf
 from simlens.runtime.errors import InputError
-from simlens.runtime.fits_images import image_names, read_image, wcs_matrix, wcs_pixel_scale
-from simlens.runtime.storage import atomic, file_stem
-from simlens.runtime.tables import Row, column_key, read_table, write_table
+from simlens.runtime.fits_images import image_names, read_image
+from simlens.runtime.tables import Row, column_key, read_table
+
+if TYPE_CHECKING:
+    from astropy.wcs import WCS
 
 REQUIRED_COLUMNS = ("name", "file", "z_lens", "z_source")
 OPTIONAL_COLUMNS = (
@@ -110,12 +114,21 @@ class LensRow:
         return self._optional("einstein_radius")
 
     @property
+    def wcs(self) -> "WCS | None":
+        """The image's celestial `astropy.wcs.WCS`, or None where it has none or cannot be read."""
+        header = self._header()
+        return None if header is None else celestial_wcs(header)
+
+    @property
     def sky_axes(self) -> np.ndarray | None:
-        """The rotation from the image's x and y to east and north, if it has a usable WCS."""
+        """The 2×2 rotation from the image's x and y to equatorial east and north, if its header gives one."""
+        header = self._header()
+        return None if header is None else sky_axes_of(header)
+
+    def _header(self) -> fits.Header | None:
         location = self._location("file")
         with suppress(InputError):
-            if location and (matrix := wcs_matrix(read_image(*location)[1], "")) is not None:
-                return matrix / math.sqrt(abs(np.linalg.det(matrix)) or 1)
+            return read_image(*location)[1] if location else None
         return None
 
     def _position(self, of: str) -> tuple[float, float] | None:
@@ -232,45 +245,6 @@ def files_of(rows: Sequence[LensRow]) -> list[Path]:
     return sorted({file for row in rows for file in row.files})
 
 
-def write_lens_table(folder: str | Path, observation: Observation, names: Sequence[str]) -> Path:
-    """Write one FITS file per image and a `lenses.csv` that lists them, whose path is returned."""
-    if len(names) != len(observation) or len(set(names) - {""}) != len(names):
-        raise InputError(f"{len(observation)} images need {len(observation)} different names, none empty.")
-    observation = observation.map(lambda tensor: tensor.detach().cpu())
-    rows = []
-    for index, name in enumerate(names):
-        file = f"{file_stem(index, name)}.fits"
-        _write_cutout(Path(folder) / file, observation[index], name)
-        rows.append(
-            {
-                "name": name,
-                "file": file,
-                "z_lens": observation.z_lens.numpy()[index],
-                "z_source": observation.z_source.numpy()[index],
-                "lens_light": "present" if observation.has_lens_light[index] else "subtracted",
-            }
-        )
-    table = Path(folder) / "lenses.csv"
-    write_table(table, [*REQUIRED_COLUMNS, "lens_light"], rows)
-    return table
-
-
-def _write_cutout(path: Path, single: Observation, name: str) -> None:
-    height, width = single.image.shape[1:]
-    degrees = float(single.pixel_scale) / 3600
-    wcs = fits.Header({"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": 0.0, "CRVAL2": 0.0})
-    wcs.update(CRPIX1=(width + 1) / 2, CRPIX2=(height + 1) / 2, CDELT1=-degrees, CDELT2=degrees)
-    extensions = [
-        fits.PrimaryHDU(header=fits.Header({"OBJECT": name.encode("unicode_escape").decode("ascii")})),
-        fits.ImageHDU(single.image[0].numpy(), wcs, name="SCI"),
-        fits.ImageHDU(single.noise[0].numpy(), wcs, name="ERR"),
-        fits.ImageHDU(single.psf[0].numpy(), name="PSF"),
-        fits.ImageHDU(single.mask[0].numpy().astype(np.uint8), wcs, name="MASK"),
-    ]
-    with atomic(path) as scratch:
-        fits.HDUList(extensions).writeto(scratch, overwrite=True)
-
-
 def _warn_of_near_misses(path: str | Path, columns: Sequence[str]) -> None:
     """Other columns are ignored, so a misspelt optional one would silently give the default."""
     present = set(map(column_key, columns))
@@ -285,7 +259,7 @@ def _warn_of_near_misses(path: str | Path, columns: Sequence[str]) -> None:
 
 
 def _header_scale(image: _Plane) -> float:
-    scale = wcs_pixel_scale(image.header, str(image))
+    scale = pixel_scale_of(image.header, str(image))
     low, high = _RANGES["pixel_scale"]
     if scale is None or not low < scale < high:
         found = "no WCS" if scale is None else f"a WCS with pixels of {scale:g}″"

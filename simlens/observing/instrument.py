@@ -112,6 +112,11 @@ def load_instrument(name: str | Path = "hst_acs") -> Instrument:
     return instrument
 
 
+def nearest_preset(instrument: Instrument) -> str:
+    """The name of the shipped preset whose pixels are most like those of `instrument`."""
+    return "euclid_vis" if instrument.pixel_scale > 0.07 else "hst_acs"
+
+
 def correlated(white: Tensor, correlation: float) -> Tensor:
     """Unit-variance noise [..., H − 2, W − 2] in which adjacent pixels correlate as drizzled ones do."""
     spill = (1 - math.sqrt(1 - 2 * correlation**2)) / (2 * correlation)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from astropy import units
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 
@@ -67,36 +66,6 @@ def read_image(path: str | Path, extension: str | None = None) -> tuple[np.ndarr
         if max(unit.shape) > MAX_IMAGE_SIZE:
             raise InputError(f"{origin} is {size} pixels, over the limit of {MAX_IMAGE_SIZE} a side. Use a cutout.")
         return np.array(unit.data, dtype=np.float64).reshape(unit.shape[-2:]), unit.header
-
-
-def wcs_matrix(header: fits.Header, origin: str) -> np.ndarray | None:
-    """From pixel offsets to arcsec east and north, by the CD, or CDELT and PC, keywords; None without them."""
-    axes = (1, 2)
-    try:
-        if any(f"CD{i}_{j}" in header for i in axes for j in axes):
-            matrix = np.array([[float(header.get(f"CD{i}_{j}", 0)) for j in axes] for i in axes])
-        elif any(keyword in header for keyword in ("CDELT1", "PC1_1")):
-            matrix = np.array([[float(header.get(f"PC{i}_{j}", i == j)) for j in axes] for i in axes])
-            matrix *= [[float(header.get(f"CDELT{i}", 1))] for i in axes]
-        else:
-            return None
-        names = [str(header.get(f"CUNIT{i}") or "deg").lower() for i in axes]
-        matrix *= [[units.Unit("deg" if name.startswith("deg") else name).to("arcsec")] for name in names]
-    except (ValueError, TypeError, fits.VerifyError):
-        raise InputError(f"{origin}: its WCS gives no angular scale. Give pixel_scale in arcsec.") from None
-    return matrix
-
-
-def wcs_pixel_scale(header: fits.Header, origin: str) -> float | None:
-    """Arcsec per pixel; None without a WCS. Errors name `origin`."""
-    if (matrix := wcs_matrix(header, origin)) is None:
-        return None
-    longest, shortest = np.linalg.svd(matrix, compute_uv=False)
-    if longest > 1.02 * shortest:
-        raise InputError(
-            f"{origin}: its WCS has pixels of {longest:.4g}″ by {shortest:.4g}″. Resample to square pixels."
-        )
-    return float(np.sqrt(longest * shortest))
 
 
 def _images(extensions: fits.HDUList) -> dict[int, str]:

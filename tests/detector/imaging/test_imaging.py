@@ -18,7 +18,7 @@ from sensitivity.imaging import imaging
 from sensitivity.maps.map import read_maps
 from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.subhaloes import Host
-from simlens.lens_table.rows import read_lens_table, write_lens_table
+from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.observing.observation import Observation
 from simlens.runtime.runs import Run
 from simlens.runtime.shards import Shards

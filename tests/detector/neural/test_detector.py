@@ -19,7 +19,7 @@ from detector.neural.train.images import with_neighbours
 from detector.prepare.neighbours import without_neighbours
 from simlens import Catalogue, InputError, LensLight, MockGenerator, Renderer, Subhaloes
 from simlens.commands import mock
-from simlens.lens_table.rows import read_lens_table, write_lens_table
+from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.observing.psf import distorted
 from simlens.runtime.tables import read_table
 

@@ -8,7 +8,7 @@ from astropy.io import fits
 from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
-from simlens.lens_table.rows import read_lens_table, write_lens_table
+from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.observing.observation import Observation
 from simlens.runtime.errors import InputError
 from simlens.runtime.fits_images import read_image

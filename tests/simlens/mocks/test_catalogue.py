@@ -14,7 +14,7 @@ from astropy import units
 
 from simlens import Catalogue, InputError, MockGenerator, Renderer, Subhaloes, commands, gallery
 from simlens.commands import CatalogueSettings, mock
-from simlens.lens_table.rows import read_lens_table, write_lens_table
+from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.mocks.catalogue import catalogue_arrays, write_catalogue
 from simlens.mocks.generator import Mocks
 from simlens.runtime.runs import open_run
