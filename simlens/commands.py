@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field
 
 from simlens.mocks.catalogue import Catalogue, catalogue_arrays, write_catalogue
 from simlens.mocks.generator import MockGenerator, MockSettings
-from simlens.observing.figures import gallery
 from simlens.runtime.runs import RunSettings, SharedRunSettings, open_run
 from simlens.runtime.seeds import Seed
 from simlens.runtime.settings import PathText, parse, settings
@@ -60,11 +59,10 @@ def mock(**keys: Any) -> Path:
         path = run.path / "catalogue.h5"
         if not run.finished(path.name):
             size = generator.instrument.grid.images_per_shard
-            write_catalogue(
-                path, generator, run.shards.stream("mocks", config.n, size, lambda i: catalogue_arrays(generator(i)))
-            )
-            catalogue, shown = Catalogue(path), range(min(8, config.n))
-            run.save_figure("mocks", gallery(catalogue.observation(shown), catalogue.names(shown)))
+            shards = run.shards.stream("mocks", config.n, size, lambda rows: catalogue_arrays(generator(rows)))
+            write_catalogue(path, generator.origin, generator.library.stamps, shards)
+            catalogue = Catalogue(path)
+            run.save_figure("mocks", catalogue.mocks(range(min(8, config.n))).plot())
             run.save_summary({"mocks": config.n, "subhaloes": catalogue.subhalo_count})
         run.shards.discard()
     return path

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.integrate import cumulative_simpson, simpson
 
-from simlens.runtime.user_parts import fingerprint_of, user_part
+from simlens.runtime.user_parts import UserPart, fingerprint_of, user_part
 
 LOG_MASS_RANGE = (6.0, 11.0)
 _LOG_MASS = np.linspace(*LOG_MASS_RANGE, 2001)
@@ -40,7 +40,7 @@ def describe_shape(shape: Shape) -> str:
     """What results record of it."""
     if shape == "lovell2020":
         return "dn/dm ~ m^-1.9 (1 + 1.1 M_hm/m)^-0.5 over 1e6-1e11 Msun (Lovell 2020)"
-    return f"your own, {shape_fingerprint(_function(shape))}"
+    return f"your own, {shape.fingerprint if isinstance(shape, UserPart) else shape_fingerprint(_function(shape))}"
 
 
 def _function(shape: Shape) -> MassFunctionShape:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from simlens.lensing.scene import MAX_SUBHALOES, Scene, Subhaloes
 from simlens.profiles.haloes import NFW, HaloProfile, PseudoJaffe, TruncatedNFW
 from simlens.runtime.errors import InputError
 from simlens.runtime.settings import NonNegative, Positive, Range, settings
-from simlens.runtime.user_parts import fingerprint_of, user_part
+from simlens.runtime.user_parts import UserPart, fingerprint_of, user_part
 
 
 def _profile_fingerprint(profile: HaloProfile) -> str:
@@ -60,6 +60,12 @@ class HaloSettings:
         if self.profile == "truncated_nfw":
             return TruncatedNFW(self.truncation)
         return NFW() if self.profile == "nfw" else PseudoJaffe()
+
+    def with_parts_of(self, given: "HaloSettings") -> Self:
+        """These settings, read from a file that only names the user's own parts, with those that `given` holds."""
+        parts = {key: part for key, part in vars(given).items() if isinstance(part, UserPart) and part.part is not None}
+        same: dict[str, Any] = {key: part for key, part in parts.items() if part == getattr(self, key)}
+        return replace(self, **same)
 
 
 @settings

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional
 
 from simlens.lensing.cosmology import Geometry
 from simlens.profiles import power_law
@@ -158,12 +159,32 @@ class Subhaloes(Batch):
     @classmethod
     def padded(cls, rows: Sequence[np.ndarray], profile: HaloProfile | None = None) -> Self:
         """From one [4, n] array of mass, radius, x and y per image."""
-        table = np.zeros((4, len(rows), max(row.shape[1] for row in rows)))
+        return cls.unpacked(np.hstack(rows), np.array([row.shape[1] for row in rows]), profile)
+
+    @classmethod
+    def unpacked(
+        cls, haloes: Sequence[np.ndarray] | np.ndarray, counts: np.ndarray, profile: HaloProfile | None
+    ) -> Self:
+        """From the mass, radius, x and y of all the haloes, of which each image takes the next of `counts`."""
+        filled = np.arange(counts.max()) < counts[:, None]
+        table = np.zeros((4, *filled.shape))
         table[1] = 1
-        for i, row in enumerate(rows):
-            table[:, i, : row.shape[1]] = row
+        for column, values in zip(table, haloes, strict=True):
+            column[filled] = values
         mass, radius, x, y = torch.from_numpy(table)
-        return cls(mass, radius, x, y, mass.new_zeros(len(rows)), profile or NFW())
+        return cls(mass, radius, x, y, mass.new_zeros(len(counts)), profile or NFW())
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        """Concatenate along the batch axis, padding to the widest."""
+        width = max(batch.mass.shape[1] for batch in batches)
+
+        def widened(batch: Self) -> Self:
+            extra = 0, width - batch.mass.shape[1]
+            mass, x, y = (functional.pad(column, extra) for column in (batch.mass, batch.x, batch.y))
+            return replace(batch, mass=mass, radius=functional.pad(batch.radius, extra, value=1), x=x, y=y)
+
+        return super().join([widened(batch) for batch in batches])
 
     @property
     def count(self) -> Tensor:

@@ -1,8 +1,10 @@
 """Mock catalogues on disk: images and the whole truth in one HDF5 file, written and read in constant memory."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,12 @@ import torch
 from torch import Tensor
 
 from simlens.dark_matter import mass_function
+from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lensing.cosmology import Geometry
 from simlens.lensing.grid import to_pixel
 from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
-from simlens.mocks.generator import MockGenerator, Mocks, MockSettings, SkySettings, mock_name
+from simlens.mocks.result import Mocks, Origin
+from simlens.mocks.settings import MockSettings, SkySettings
 from simlens.observing.instrument import Instrument
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
@@ -23,8 +27,10 @@ from simlens.runtime.errors import InputError
 from simlens.runtime.settings import fields_of, parse, plain
 from simlens.runtime.shards import Arrays
 from simlens.runtime.storage import atomic, check_format
+from simlens.sources.library import STAMP_SIZE
 
-KIND, FORMAT_VERSION = "simlens catalogue", 1
+KIND, FORMAT_VERSION = "simlens catalogue", 2
+Rows = Sequence[int] | np.ndarray
 _HALO_COLUMNS = ("mass", "radius", "x", "y")
 _UNITS = {
     "electron / s": ("images", "noise", "flux"),
@@ -43,11 +49,13 @@ def catalogue_arrays(mocks: Mocks) -> Arrays:
     observation, scene = mocks.observation, mocks.scene
     haloes = scene.subhaloes if scene.subhaloes is not None else Subhaloes.padded([np.empty((4, 0))] * len(scene))
     columns = {
+        "index": mocks.index,
         "images": observation.image,
         "noise": observation.noise,
         "psf": observation.psf,
         "n_subhaloes": haloes.count,
         "signal_to_noise": mocks.signal_to_noise,
+        "drawn_signal_to_noise": mocks.drawn_signal_to_noise,
         "host_mass": scene.host_mass,
         "sheet": haloes.sheet,
     }
@@ -60,42 +68,44 @@ def catalogue_arrays(mocks: Mocks) -> Arrays:
     for axis, side in zip("yx", observation.image.shape[1:], strict=True):
         pixel_scale = float(observation.pixel_scale[0])
         columns[f"subhaloes/{axis}_pixel"] = to_pixel(columns[f"subhaloes/{axis}"], side, pixel_scale)
-    return {name: values.cpu().numpy() for name, values in columns.items()}
+    return {name: values.detach().cpu().numpy() for name, values in columns.items()}
 
 
-def write_catalogue(path: str | Path, generator: MockGenerator, shards: Iterable[Arrays]) -> None:
-    """Store consecutive shards of `generator`'s mocks, from mock 0 on."""
-    config = generator.config
-    instrument = replace(generator.instrument, psf=tuple(map(tuple, generator.instrument.kernel.tolist())))
+def write_catalogue(
+    path: str | Path, origin: Origin, stamps: Tensor | Mapping[int, Tensor], shards: Iterable[Arrays]
+) -> None:
+    """Store shards of mocks, in order. `stamps` gives each of their galaxies by its index in the library."""
     with atomic(path) as scratch, h5py.File(scratch, "w", rdcc_nbytes=0) as file:
         file.attrs.update(
             format=KIND,
             format_version=FORMAT_VERSION,
-            config=json.dumps(plain(replace(config, instrument=instrument))),
-            pixel_scale=instrument.pixel_scale,
-            cosmology=generator.distances.name,
-            hubble_constant=generator.distances.hubble_constant,
-            mass_definition=config.haloes.shape.mass_definition,
-            mass_function=mass_function.describe_shape(config.haloes.mass_function),
+            config=json.dumps(plain(origin.config)),
+            pixel_scale=origin.config.camera().pixel_scale,
+            cosmology=origin.cosmology,
+            hubble_constant=origin.hubble_constant,
+            mass_definition=origin.mass_definition,
+            mass_function=mass_function.describe_shape(origin.config.haloes.mass_function),
         )
-        used, haloes = np.zeros(len(generator.library), bool), 0
+        used, haloes = np.zeros(len(origin.galaxies), bool), 0
         for arrays in shards:
             counts = arrays["n_subhaloes"]
             for name, values in (arrays | {"first_subhalo": haloes + counts.cumsum() - counts}).items():
                 _append(file, name, values)
             used[arrays["source/galaxy"]], haloes = True, haloes + counts.sum()
-        file["galaxies/name"] = np.array(generator.library.names, h5py.string_dtype())
-        stamps = generator.library.stamps.numpy()
-        stored = file.create_dataset("galaxies/stamp", stamps.shape, stamps.dtype, chunks=(1, *stamps.shape[1:]))
-        for galaxy in np.flatnonzero(used):
-            stored[galaxy] = stamps[galaxy]
+        file["galaxies/name"] = np.array(origin.galaxies, h5py.string_dtype())
+        side = STAMP_SIZE, STAMP_SIZE
+        stored = file.create_dataset("galaxies/stamp", (len(used), *side), "f4", chunks=(1, *side), fletcher32=True)
+        for galaxy in np.flatnonzero(used).tolist():
+            stored[galaxy] = stamps[galaxy].cpu().numpy()
 
 
 def _append(file: h5py.File, name: str, values: np.ndarray) -> None:
     if name not in file:
         row = values.shape[1:]
-        chunks = (max(1, 2**13 // int(np.prod(row))), *row)
-        dataset = file.create_dataset(name, (0, *row), values.dtype, maxshape=(None, *row), chunks=chunks)
+        chunks = (max(1, 2**11 // int(np.prod(row))), *row)
+        dataset = file.create_dataset(
+            name, (0, *row), values.dtype, maxshape=(None, *row), chunks=chunks, fletcher32=True
+        )
         dataset.attrs["unit"] = next((unit for unit, names in _UNITS.items() if name.split("/")[-1] in names), "")
     dataset = file[name]
     start = len(dataset)
@@ -109,81 +119,151 @@ def is_catalogue(path: str | Path) -> bool:
 
 
 class Catalogue:
-    """Reads rows on demand. It holds no open file, so worker processes can share it."""
+    """A `catalogue.h5` of any size, whose rows are read on demand.
 
-    def __init__(self, path: str | Path) -> None:
+    Methods take `rows` as a range or a list of row numbers. No file is held open, so worker processes can share it.
+
+    A file never holds code. To render mocks again that were made with your own halo profile, concentration relation
+    or mass function, give it again as `profile=`, `relation=` or `mass_function=`. Reading needs none of them.
+    """
+
+    def __init__(self, path: str | Path, **parts: Any) -> None:
         self.path = Path(path)
         with self._open() as file:
-            check_format(path, KIND, FORMAT_VERSION, file.attrs.get("format"), file.attrs.get("format_version"))
+            about = file.attrs
+            check_format(path, KIND, FORMAT_VERSION, about.get("format"), about.get("format_version"))
+            self._first_format = about["format_version"] == 1
             self._length, self.subhalo_count = len(file["images"]), len(file["subhaloes/mass"])
-            self.hubble_constant, self.cosmology = (
-                float(file.attrs["hubble_constant"]),
-                str(file.attrs["cosmology"]),
-            )
-            self.config = parse(MockSettings, json.loads(file.attrs["config"]), f"{path}: ")
+            self.hubble_constant, self.cosmology = float(about["hubble_constant"]), str(about["cosmology"])
+            config = parse(MockSettings, json.loads(about["config"]), f"{path}: ")
+            given = parse(HaloSettings, parts)
+            if wrong := [key for key in parts if getattr(given, key) != getattr(config.haloes, key)]:
+                raise InputError(f"{path} was made with another {wrong[0]}: {getattr(config.haloes, wrong[0])}.")
+            self.config = replace(config, haloes=config.haloes.with_parts_of(given))
+            galaxies = tuple(file["galaxies/name"].asstr()[()])
+            self.origin = Origin(self.config, self.cosmology, self.hubble_constant, about["mass_definition"], galaxies)
         self.instrument: Instrument = self.config.camera()
 
     def __len__(self) -> int:
         return self._length
 
-    def renderer(self, device: str | None) -> Renderer:
-        """One that observes as the catalogue's did."""
-        keep = self.config.lens_light == "present"
-        return Renderer(self.instrument, device, keep_lens_light=keep, systematics=self.config.systematics)
+    def renderer(self, device: str | torch.device | None = None) -> Renderer:
+        """One that observes as the catalogue's mocks were observed."""
+        return self.config.renderer(device)
 
     def sky(self, config: SkySettings, usual: SkySettings, free: tuple[str, ...]) -> dict[str, Any]:
-        """The sky's keys, but for the `free` ones. `config` must give them these values, or the `usual` ones."""
-        own, stored = fields_of(config, SkySettings), fields_of(self.config, SkySettings)
-        stored = {key: value for key, value in stored.items() if key not in free}
-        if clash := [key for key in stored if own[key] not in (getattr(usual, key), stored[key])]:
-            raise InputError(f"{clash[0]} cannot be set together with input=: the catalogue decides it.")
-        return stored
+        """The sky's keys, but for the `free` ones. `config` must give them these values, or the `usual` ones.
 
-    def names(self, rows: range) -> list[str]:
-        return [mock_name(self.config, i) for i in rows]
+        The user's own parts, which a file only names, are taken from `config`.
+        """
+        stored = replace(self.config, haloes=self.config.haloes.with_parts_of(config.haloes))
+        keys = {key: value for key, value in fields_of(stored, SkySettings).items() if key not in free}
+        for key in keys:
+            path = [f"{key}.{part.name}" for part in fields(HaloSettings)] if key == "haloes" else [key]
+            for name, value in zip(path, map(attrgetter, path), strict=True):
+                if value(config) not in (value(usual), value(stored)):
+                    raise InputError(f"{name} cannot be set together with input=: the catalogue decides it.")
+        return keys
 
-    def observation(self, rows: range) -> Observation:
-        """What a detector may see of consecutive `rows`."""
+    def names(self, rows: Rows) -> list[str]:
+        """The names of `rows`, as SPLIT-SEED-INDEX."""
+        with self._open() as file:
+            return self.origin.names(self._index(file, self._spans(rows)))
+
+    def identities(self, rows: Rows) -> list[str]:
+        """The identities of `rows`, as in `Mocks.identities`. No image is read."""
+        spans = self._spans(rows)
+        with self._open() as file:
+            return self.origin.identities(self._smooth(file, spans, stamps=False), self._drawn(file, spans))
+
+    def mocks(self, rows: Rows) -> Mocks:
+        """The observations of `rows` and the truth behind them, in memory."""
+        spans = self._spans(rows)
+        with self._open() as file:
+            index, drawn = self._index(file, spans), self._drawn(file, spans)
+            signal_to_noise = _read(file["signal_to_noise"], spans)
+        return Mocks(index, self.observation(rows), self.scene(rows), signal_to_noise, drawn, self.origin)
+
+    def observation(self, rows: Rows) -> Observation:
+        """What a detector may see of `rows`."""
+        spans = self._spans(rows)
         with self._open() as file:
             names = "images", "noise", "psf", "geometry/z_lens", "geometry/z_source"
-            image, noise, psf, z_lens, z_source = (_read(file[name], rows).float() for name in names)
+            image, noise, psf, z_lens, z_source = (_read(file[name], spans).float() for name in names)
         pixel_scale = torch.full_like(z_lens, self.instrument.pixel_scale)
         has_lens_light = torch.full((len(image),), self.config.lens_light == "present")
         mask = torch.zeros_like(image, dtype=torch.bool)
         return Observation(image, noise, psf, mask, pixel_scale, z_lens, z_source, has_lens_light)
 
-    def scene(self, rows: range) -> Scene:
-        """The truth behind consecutive `rows`, ready to render again."""
+    def scene(self, rows: Rows) -> Scene:
+        """The truth behind `rows`, ready to render again."""
         with self._open() as file:
-            parts: dict[str, dict[str, Any]] = {
-                group: {name: _read(dataset, rows) for name, dataset in file[group].items()}
-                for group in ("lens", "source", "geometry", "light")
-                if group in file
-            }
-            stamps = np.stack([file["galaxies/stamp"][galaxy] for galaxy in parts["source"]["galaxy"].tolist()])
+            smooth = self._smooth(file, self._spans(rows), stamps=True)
+        return smooth.with_subhaloes(self.subhaloes(rows))
+
+    def subhaloes(self, rows: Rows) -> Subhaloes:
+        """Every subhalo of `rows`."""
+        spans = self._spans(rows)
+        with self._open() as file:
+            first, counts, sheet = (_read(file[name], spans) for name in ("first_subhalo", "n_subhaloes", "sheet"))
+            theirs = _merged(first.numpy(), (first + counts).numpy())
+            table = np.stack([_read(file["subhaloes"][name], theirs) for name in _HALO_COLUMNS])
+        return replace(Subhaloes.unpacked(table, counts.numpy(), self.config.haloes.shape), sheet=sheet)
+
+    def _smooth(self, file: h5py.File, spans: list[slice], stamps: bool) -> Scene:
+        groups = ["lens", "source", "geometry", *([] if self.config.lens_light == "none" else ["light"])]
+        parts: dict[str, dict[str, Any]] = {
+            group: {name: _read(dataset, spans) for name, dataset in file[group].items()} for group in groups
+        }
+        galaxies, each = parts["source"]["galaxy"].unique(return_inverse=True)
+        stamp = torch.empty(len(galaxies), 0, 0)
+        if stamps:
+            stamp = _read(file["galaxies/stamp"], _merged(galaxies.numpy(), galaxies.numpy() + 1))
         return Scene(
             Lens(**parts["lens"], elliptical_multipoles=self.config.multipole_shape == "elliptical"),
-            Source(torch.from_numpy(stamps), **parts["source"]),
+            Source(stamp[each], **parts["source"]),
             Geometry(**parts["geometry"]),
-            self.subhaloes(rows),
-            LensLight(**parts["light"]) if "light" in parts else None,
+            light=LensLight(**parts["light"]) if "light" in parts else None,
         )
 
-    def subhaloes(self, rows: range) -> Subhaloes:
-        """Every subhalo of consecutive `rows`."""
-        with self._open() as file:
-            first, counts, sheet = (_read(file[name], rows) for name in ("first_subhalo", "n_subhaloes", "sheet"))
-            span = slice(int(first[0]), int(first[-1] + counts[-1]))
-            table = np.stack([file["subhaloes"][name][span] for name in _HALO_COLUMNS])
-        haloes = Subhaloes.padded(np.split(table, counts.cumsum(0)[:-1].numpy(), 1), self.config.haloes.shape)
-        return replace(haloes, sheet=sheet)
+    def _index(self, file: h5py.File, spans: list[slice]) -> Tensor:
+        if self._first_format:  # Format 1 always began at mock 0.
+            return torch.cat([torch.arange(span.start, span.stop) for span in spans])
+        return _read(file["index"], spans)
 
-    def _open(self) -> h5py.File:
+    def _drawn(self, file: h5py.File, spans: list[slice]) -> Tensor:
+        return _read(file["signal_to_noise" if self._first_format else "drawn_signal_to_noise"], spans)
+
+    def _spans(self, rows: Rows) -> list[slice]:
+        if isinstance(rows, range) and rows.step > 0:  # As a slice does, a range may run past the end.
+            rows = range(rows.start, min(rows.stop, len(self)), rows.step)
+        numbers = np.asarray(rows)
+        if numbers.dtype.kind not in "iu" or not numbers.size or numbers.min() < 0 or numbers.max() >= len(self):
+            raise InputError(f"{self.path} holds rows 0 to {len(self) - 1}: ask for one or more of those.")
+        return _merged(numbers, numbers + 1)
+
+    @contextmanager
+    def _open(self) -> Iterator[h5py.File]:
+        # Through a Python file, HDF5 takes no lock and does not mind how else the same file is open.
         try:
-            return h5py.File(self.path, "r", locking=False)
-        except OSError:
-            raise InputError(f"{self.path} is missing, or is not a whole HDF5 file.") from None
+            with self.path.open("rb") as stream, h5py.File(stream) as file:
+                yield file
+        except InputError:
+            raise
+        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+            raise InputError(f"{self.path} is missing or cannot be read: {error.strerror}.") from None
+        except (OSError, LookupError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+            raise InputError(f"{self.path} is damaged, or is not a whole {KIND}: make or copy it again.") from error
 
 
-def _read(dataset: h5py.Dataset, rows: range) -> Tensor:
-    return torch.from_numpy(dataset[rows.start : rows.stop])
+def _merged(starts: np.ndarray, stops: np.ndarray) -> list[slice]:
+    """Spans of rows, with those that follow one another joined."""
+    gap = starts[1:] != stops[:-1]
+    return list(map(slice, starts[np.r_[True, gap]].tolist(), stops[np.r_[gap, True]].tolist()))
+
+
+def _read(dataset: h5py.Dataset, spans: list[slice]) -> Tensor:
+    if max(span.stop for span in spans) > len(dataset):
+        raise IndexError(f"{dataset.name} is too short")
+    parts = [dataset[span] for span in spans]
+    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))

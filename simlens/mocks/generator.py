@@ -2,87 +2,29 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from simlens.dark_matter import subhaloes as draw
 from simlens.dark_matter.mass_function import MassFunction
-from simlens.dark_matter.subhaloes import HaloSettings, TrainingHaloes
 from simlens.lensing.cosmology import distances
-from simlens.lensing.scene import Scene, Subhaloes
-from simlens.mocks.populations import UNIFORMS, Population, draw_lenses
-from simlens.observing.instrument import Instrument, Side, load_instrument
-from simlens.observing.observation import Observation
-from simlens.observing.render import Renderer, Systematics
-from simlens.runtime.batch import Batch
-from simlens.runtime.seeds import Seed, Stream
-from simlens.runtime.settings import MAX_IMAGE_SIZE, LogMass, PathText, fields_of, parse, settings
+from simlens.lensing.scene import Scene, Source, Subhaloes
+from simlens.mocks.populations import UNIFORMS, draw_lenses, galaxy_rate
+from simlens.mocks.result import Mocks, Origin
+from simlens.mocks.settings import MockSettings
+from simlens.mocks.settings import SkySettings as SkySettings
+from simlens.observing.render import Renderer
+from simlens.runtime.seeds import Stream
+from simlens.runtime.settings import MAX_IMAGE_SIZE, fields_of, parse
 from simlens.sources.build import load_library
-from simlens.sources.library import SourceLibrary, Split
+from simlens.sources.library import SourceLibrary
 
 if TYPE_CHECKING:
     from astropy.cosmology import FLRW
-
-
-@settings
-class SkySettings:
-    """Which lenses there are, what their subhaloes are like, and how they are observed."""
-
-    seed: Seed = 0
-    instrument: Instrument | PathText = "hst_acs"
-    size: Side | tuple[Side, Side] | None = None
-    """Overrides the instrument's image size."""
-    sources: PathText | None = None
-    """A source library; None is the built-in one."""
-    cosmology: PathText = "Planck15"
-    population: Population = field(default_factory=Population)
-    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
-    """The largest amplitude of each of orders 1, 3 and 4: the paper's levels are 0, 0.01 and 0.03."""
-    multipole_shape: Literal["circular", "elliptical"] = "circular"
-    lens_light: Literal["subtracted", "present", "none"] = "subtracted"
-    haloes: HaloSettings = field(default_factory=HaloSettings)
-    systematics: Systematics = field(default_factory=Systematics)
-
-    def camera(self) -> Instrument:
-        """The instrument, loaded and at the chosen size."""
-        instrument = load_instrument(self.instrument) if isinstance(self.instrument, str) else self.instrument
-        return instrument if self.size is None else replace(instrument, size=self.size)
-
-    def input_files(self) -> list[Path]:
-        """The files whose contents decide the mocks."""
-        names = self.instrument, self.camera().psf, self.sources, self.cosmology
-        return [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
-
-
-@settings
-class MockSettings(SkySettings):
-    """A sky, and which subhaloes to put in it."""
-
-    split: Split = "test"
-    """Splits share no galaxy and no random number."""
-    subhaloes: Literal["none", "training", "population"] = "population"
-    f_sub: Annotated[float, Field(ge=0, le=1)] = 0.01
-    log_m_hm: LogMass | None = None
-    log_m_cutoff: Annotated[float, Field(ge=0, le=11)] | None = None
-    training: TrainingHaloes = field(default_factory=TrainingHaloes)
-    exact: bool = False
-
-
-@dataclass(frozen=True)
-class Mocks(Batch):
-    """Observations, with the truth behind them."""
-
-    index: Tensor
-    observation: Observation
-    scene: Scene
-    signal_to_noise: Tensor
-    """Total, of the lens without its subhaloes."""
 
 
 class MockGenerator:
@@ -101,29 +43,25 @@ class MockGenerator:
         **keys: Any,
     ) -> None:
         self.config = config = parse(MockSettings, fields_of(config, MockSettings) | keys)
-        self.instrument = config.camera()
+        self.renderer = config.renderer(device, config.exact)
+        self.instrument = self.renderer.instrument
         self.library = library or load_library(config.sources)
         self.distances = distances(astropy_cosmology or config.cosmology)
         self.mass_function = MassFunction(
             config.f_sub, config.log_m_hm, config.log_m_cutoff, config.haloes.mass_function
         )
-        self.renderer = Renderer(
-            self.instrument,
-            device,
-            exact=config.exact,
-            keep_lens_light=config.lens_light == "present",
-            systematics=config.systematics,
+        self.origin = Origin(
+            config.written_out(),
+            self.distances.name,
+            self.distances.hubble_constant,
+            config.haloes.shape.mass_definition,
+            self.library.names,
         )
         self._population = config.population.resolved()
         self._galaxies = self.library.indices(config.split)
-        # S/N belongs to the whole of the arcs. An image that may crop them has it measured on a wider one.
-        side, grid = (
-            math.ceil(2 * self._population.arc_reach / self.instrument.pixel_scale),
-            self.instrument.grid,
-        )
-        self._wider = None
-        if min(grid.height, grid.width) < side:
-            self._wider = Renderer(replace(self.instrument, size=min(side, MAX_IMAGE_SIZE)), self.renderer.device)
+        self._whole = self._uncropped(self.renderer)
+        reference = config.reference_camera()
+        self._reference = reference and self._uncropped(Renderer(reference, self.renderer.device, exact=config.exact))
 
     def key(self, stream: Stream, *indices: int) -> tuple[int, ...]:
         """A seed for `numpy.random.default_rng` that no other split, stream or index shares."""
@@ -150,15 +88,32 @@ class MockGenerator:
             subhaloes=self._subhaloes(scene, index),
         )
         seeds = [self.key(Stream.NOISE, i) for i in index]
-        if self._wider is None:
-            observation, scene = self.renderer.observe_at(scene, seeds, signal_to_noise)
+        drawn, smooth = signal_to_noise, scene.with_subhaloes(None)
+        if self._reference is None and self._whole is self.renderer:
+            observation, scene = self.renderer.observe_at(scene, seeds, drawn)
         else:
-            scene = replace(
-                scene,
-                source=self._wider.observe_at(scene.with_subhaloes(None), None, signal_to_noise)[1].source,
-            )
+            source = self._source_at(smooth, drawn)
+            scene = replace(scene, source=source)
             observation = self.renderer.observe(scene, seeds)
-        return Mocks(torch.tensor(index), observation, scene, signal_to_noise)
+            if self._reference is not None:
+                signal_to_noise = self._whole.signal_to_noise(replace(smooth, source=source)).to(drawn)
+        return Mocks(torch.tensor(index), observation, scene, signal_to_noise, drawn, self.origin)
+
+    def _uncropped(self, renderer: Renderer) -> Renderer:
+        """S/N belongs to the whole of the arcs. An image that may crop them has it measured on a wider one."""
+        side = math.ceil(2 * self._population.arc_reach / renderer.grid.pixel_scale)
+        if min(renderer.grid.height, renderer.grid.width) >= side:
+            return renderer
+        return Renderer(replace(renderer.instrument, size=min(side, MAX_IMAGE_SIZE)), renderer.device)
+
+    def _source_at(self, smooth: Scene, signal_to_noise: Tensor) -> Source:
+        """The sources at the AB magnitudes that give them `signal_to_noise` in the reference instrument."""
+        renderer = self._reference or self._whole
+        ours, theirs = self.instrument, renderer.instrument
+        if light := smooth.light:
+            smooth = replace(smooth, light=replace(light, flux=light.flux * (galaxy_rate(theirs) / galaxy_rate(ours))))
+        source = renderer.observe_at(smooth, None, signal_to_noise)[1].source
+        return replace(source, flux=source.flux * 10 ** (0.4 * (ours.zero_point - theirs.zero_point)))
 
     def _subhaloes(self, scene: Scene, index: list[int]) -> Subhaloes | None:
         config = self.config

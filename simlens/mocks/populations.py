@@ -229,7 +229,12 @@ def _galaxy(dispersion: np.ndarray, z_lens: np.ndarray, distances: Distances, in
     log_dispersion = np.log10(dispersion.clip(100, 400))
     absolute = (-0.37 + np.sqrt(0.37**2 - 0.024 * (2.97 + log_dispersion))) / 0.012
     distance = distances.angular_diameter(0, z_lens)
-    colour = -5 * np.log10(instrument.wavelength / 0.62 / (1 + z_lens)) - 2.5 * np.log10(1 + z_lens)
+    colour = -5 * np.log10(1 / 0.62 / (1 + z_lens)) - 2.5 * np.log10(1 + z_lens)
     magnitude = absolute + 5 * np.log10(100 * distance * (1 + z_lens) ** 2) + colour
     radius = 10 ** (2.46 - 2.79 * log_dispersion + 0.84 * log_dispersion**2)
-    return LensLight.of(10 ** (0.4 * (instrument.zero_point - magnitude)), radius / (distance * ARCSEC))
+    return LensLight.of(galaxy_rate(instrument) * 10 ** (-0.4 * magnitude), radius / (distance * ARCSEC))
+
+
+def galaxy_rate(instrument: Instrument) -> float:
+    """e⁻/s from a lens galaxy whose AB magnitude at one micron is 0."""
+    return 10 ** (0.4 * instrument.zero_point) * instrument.wavelength**2

@@ -100,8 +100,12 @@ class Renderer:
 
     def signal_to_noise(self, scene: Scene) -> Tensor:
         """[B] total S/N of the lensed images."""
-        arcs, galaxy, _ = self._expose(scene, self.psf)
-        return total_signal_to_noise(arcs, self.instrument.variance(arcs + galaxy))
+
+        def measure(rows: slice) -> Tensor:
+            arcs, galaxy, _ = self._expose(scene[rows], self.psf)
+            return total_signal_to_noise(arcs, self.instrument.variance(arcs + galaxy))
+
+        return torch.cat(map_chunks(measure, self._chunks(scene), self.device))
 
     def _upload(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype, non_blocking=self.device.type != "cpu")

@@ -15,8 +15,7 @@ from astropy import units
 from simlens import Catalogue, InputError, MockGenerator, Renderer, Subhaloes, commands, gallery
 from simlens.commands import CatalogueSettings, mock
 from simlens.lens_table import read_lens_table, write_lens_table
-from simlens.mocks.catalogue import catalogue_arrays, write_catalogue
-from simlens.mocks.generator import Mocks
+from simlens.mocks.catalogue import catalogue_arrays
 from simlens.runtime.runs import open_run
 
 SMALL = {"size": 16, "subhaloes": "training", "device": "cpu"}
@@ -70,8 +69,7 @@ def test_a_subhalo_is_at_one_pixel_in_mock_label_figure_and_fits(device, scene, 
     place = [np.average(axis, weights=change[0].cpu() ** 2) for axis in (columns, rows)]
     np.testing.assert_allclose(place, [44, 13.5], atol=0.25)
 
-    mocks = Mocks(torch.zeros(1), observation, clumpy, torch.ones(1))
-    write_catalogue(tmp_path / "one.h5", generator, [catalogue_arrays(mocks)])
+    replace(generator(1), observation=observation, scene=clumpy).save(tmp_path / "one.h5")
     stored = contents(tmp_path / "one.h5")
     np.testing.assert_allclose([stored["subhaloes/x_pixel"][0], stored["subhaloes/y_pixel"][0]], [44, 13.5], atol=1e-5)
     (row,) = read_lens_table(write_lens_table(tmp_path / "fits", observation, ["a"]))

@@ -1,0 +1,98 @@
+"""What decides a sequence of mocks."""
+
+import json
+from dataclasses import astuple, field, replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field
+
+from simlens.dark_matter.subhaloes import HaloSettings, TrainingHaloes
+from simlens.mocks.populations import Population
+from simlens.observing.instrument import Instrument, Side, load_instrument
+from simlens.observing.render import Renderer, Systematics
+from simlens.runtime.seeds import Seed
+from simlens.runtime.settings import LogMass, PathText, settings
+from simlens.sources.library import Split
+
+
+@settings
+class SkySettings:
+    """Which lenses there are, what their subhaloes are like, and how they are observed."""
+
+    seed: Seed = 0
+    instrument: Instrument | PathText = "hst_acs"
+    """A preset's name, a YAML file or an `Instrument`."""
+    reference_instrument: Instrument | PathText | None = None
+    """The instrument in which sources have their drawn S/N. They keep that AB magnitude in `instrument`, so a longer
+    exposure sees the same sources deeper. None is `instrument` itself."""
+    size: Side | tuple[Side, Side] | None = None
+    """Overrides the instrument's image size."""
+    sources: PathText | None = None
+    """A source library; None is the built-in one."""
+    cosmology: PathText = "Planck15"
+    population: Population = field(default_factory=Population)
+    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
+    """The largest amplitude of each of orders 1, 3 and 4: the paper's levels are 0, 0.01 and 0.03."""
+    multipole_shape: Literal["circular", "elliptical"] = "circular"
+    lens_light: Literal["subtracted", "present", "none"] = "subtracted"
+    haloes: HaloSettings = field(default_factory=HaloSettings)
+    systematics: Systematics = field(default_factory=Systematics)
+
+    def camera(self) -> Instrument:
+        """The instrument, loaded and at the chosen size."""
+        return self._loaded(self.instrument)
+
+    def reference_camera(self) -> Instrument | None:
+        """The reference instrument, loaded and at the chosen size, or None if it is no other than the instrument."""
+        if self.reference_instrument is None:
+            return None
+        reference = self._loaded(self.reference_instrument)
+        return None if describe_instrument(reference) == describe_instrument(self.camera()) else reference
+
+    def renderer(self, device: str | torch.device | None = None, exact: bool = False) -> Renderer:
+        """One that observes this sky."""
+        keep = self.lens_light == "present"
+        return Renderer(self.camera(), device, exact=exact, keep_lens_light=keep, systematics=self.systematics)
+
+    def written_out(self) -> Self:
+        """The same settings with both instruments and their PSFs spelled out, so that they rest on no file."""
+        instrument, reference = (
+            camera and replace(camera, psf=tuple(map(tuple, camera.kernel.tolist())))
+            for camera in (self.camera(), self.reference_camera())
+        )
+        return replace(self, instrument=instrument or self.instrument, reference_instrument=reference)
+
+    def input_files(self) -> list[Path]:
+        """The files whose contents decide the mocks."""
+        instruments = [one for one in (self.instrument, self.reference_instrument) if one is not None]
+        names = *instruments, *(self._loaded(one).psf for one in instruments), self.sources, self.cosmology
+        return [Path(name) for name in names if isinstance(name, str) and Path(name).is_file()]
+
+    def _loaded(self, instrument: Instrument | str) -> Instrument:
+        instrument = load_instrument(instrument) if isinstance(instrument, str) else instrument
+        return instrument if self.size in (None, instrument.size) else replace(instrument, size=self.size)
+
+
+@settings
+class MockSettings(SkySettings):
+    """A sky, and which subhaloes to put in it."""
+
+    split: Split = "test"
+    """Splits share no galaxy and no random number."""
+    subhaloes: Literal["none", "training", "population"] = "population"
+    f_sub: Annotated[float, Field(ge=0, le=1)] = 0.01
+    log_m_hm: LogMass | None = None
+    log_m_cutoff: Annotated[float, Field(ge=0, le=11)] | None = None
+    training: TrainingHaloes = field(default_factory=TrainingHaloes)
+    exact: bool = False
+
+
+def describe_instrument(instrument: Instrument) -> str:
+    """A text that is the same for equal instruments, however their PSFs were given or stored."""
+    kernel = instrument.kernel.double()
+    offset = torch.arange(len(kernel)) - len(kernel) // 2
+    width = float((kernel * (offset**2 + offset[:, None] ** 2)).sum().abs().sqrt())
+    noise = instrument.exposure, instrument.zero_point, instrument.sky, instrument.read_noise, instrument.wavelength
+    return json.dumps([astuple(instrument.grid), noise, round(width, 2), (1e3 * kernel).round().long().tolist()])
