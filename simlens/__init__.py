@@ -28,6 +28,7 @@ _MODULES = (
     "mocks.generator",
     "mocks.catalogue",
     "observing.figures",
+    "observing.instrument",
 )
 
 if TYPE_CHECKING:

@@ -61,7 +61,7 @@ def test_an_identity_tells_the_lens_and_how_it_is_observed_but_not_its_subhaloes
         return MockGenerator(device=device, **SMALL | keys)(index).identities[-1]
 
     same = of(), of([0, 5, 1]), of(subhaloes="none"), of(log_m_hm=9), of(reference_instrument="euclid_vis")
-    assert set(same) == {"mock:PINNED"}
+    assert set(same) == {"mock:1.2548:2.6926:5c914512497a8609"}
     others = [
         of([2]),
         of(seed=1),
