@@ -15,9 +15,7 @@ import torch
 from records import record
 from scipy.stats import mannwhitneyu
 
-from detector.neural.train import subhalo_examples
 from detector.neural.train.command import Training
-from detector.neural.train.module import Task
 from detector.neural.train.settings import parse_recipe
 from detector.neural.train.trainer import NetworkTrainer
 from simlens.runtime.runs import Run
@@ -57,17 +55,12 @@ if __name__ == "__main__":
     training = Training(parse_recipe(EASY | keys))
     model, begun = training.model, time.process_time()
     with tempfile.TemporaryDirectory() as folder:
-        run, task = (
-            Run(Path(folder), "easy", IN_MEMORY),
-            Task("resnet", model.network, subhalo_examples.loss, subhalo_examples.mirror),
-        )
-        NetworkTrainer(run, training.device, 0).learn(
-            task, lambda: training.network_examples(run), training.config.trainer
-        )
+        run = Run(Path(folder), "easy", IN_MEMORY)
+        training.train_resnet(run, NetworkTrainer(run, training.device, 0))
     seconds = time.process_time() - begun
 
     observation, label = training.images.labelled("test", np.arange(TEST_IMAGES), training.device)
-    logits, label = torch.from_numpy(model.logits(model.fit_inputs(observation)[0])), label.bool()
+    logits, label = torch.from_numpy(model.logits(model.fit_inputs(observation)[0])), label.cpu()
     auc = mannwhitneyu(logits[label], logits[~label]).statistic / int(label.sum()) / int((~label).sum())
     values = {
         "images": options.images,

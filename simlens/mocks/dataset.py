@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset, get_worker_info
 
-from simlens.mocks.generator import MockGenerator, Mocks, MockSettings
+from simlens.mocks.generator import MockGenerator
+from simlens.mocks.result import Mocks
+from simlens.mocks.settings import MockSettings
 from simlens.runtime.devices import choose_device
 from simlens.runtime.errors import InputError
 

@@ -1,5 +1,6 @@
 """The `train` command: the lens finder, the ResNet-50, then the thresholds."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,21 +15,23 @@ from detector.neural.calibration import Calibration, Conditions, plot_calibratio
 from detector.neural.model import Model, model_path, round_to_stored
 from detector.neural.networks import NETWORKS
 from detector.neural.train import finder_examples, subhalo_examples
+from detector.neural.train.example_sets import ArrayExamples, ExampleSet
 from detector.neural.train.images import BLOCK, TrainingImages
-from detector.neural.train.module import Dataset, Stored, Task, TrainerSettings
-from detector.neural.train.settings import TrainSettings, parse_recipe
-from detector.neural.train.subhalo_examples import Fitted, Raw
-from detector.neural.train.trainer import NetworkTrainer, check_devices
+from detector.neural.train.lightning_setup import check_devices
+from detector.neural.train.module import Objective
+from detector.neural.train.settings import TrainerSettings, TrainSettings, parse_recipe
+from detector.neural.train.subhalo_examples import FittedExamples, PixelExamples
+from detector.neural.train.trainer import NetworkTrainer
+from detector.neural.train.wandb_logger import wandb_run
 from detector.neural.validity import Validity
 from simlens.mocks.catalogue import Catalogue
-from simlens.observing.observation import Observation
-from simlens.runtime.devices import choose_device
+from simlens.runtime.devices import batch_size, choose_device
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import Run, open_run, recorded_config
 from simlens.runtime.shards import Arrays
 from simlens.sources.build import load_library
+from simlens.sources.library import Split
 
-_SHARD = 2 * BLOCK
 _FINDER_VALIDATION = 2_000
 
 
@@ -39,7 +42,8 @@ def train(**keys: Any) -> Path:
     inputs = [*config.input_files(), *([model_path(config.start_from)] if config.start_from else [])]
     with open_run("train", config, [*inputs, *([Path(config.input)] if config.input else [])]) as run:
         if not run.finished("model.pt"):
-            training.complete(run)
+            with wandb_run(run, recorded_config(config)) if config.logger == "wandb" else nullcontext() as logged:
+                training.complete(run, NetworkTrainer(run, training.device, config.seed, logged))
         return run.path / "model.pt"
 
 
@@ -48,41 +52,39 @@ class Training:
 
     def __init__(self, config: TrainSettings) -> None:
         catalogue = None if config.input is None else Catalogue(config.input)
-        self.config = config = config if catalogue is None else _following(config, catalogue)
+        self.config = config = config if catalogue is None else _with_sky_of(config, catalogue)
         if config.lens_light != "subtracted":
             raise InputError("Training covers images both with and without the lens galaxy: leave lens_light out.")
         self.device, kind = choose_device(config.device), config.detector
         check_devices(config.trainer, self.device)
+        self.shard_size = BLOCK * batch_size(self.device, cpu=2, gpu=40)
         self.images = TrainingImages(config, load_library(config.sources), catalogue)
         torch.manual_seed(config.seed)
         finder, network = LensFinder(), NETWORKS[kind.input](kind.width)
         if config.start_from is not None:
             start = Model.load(config.start_from, self.device)
-            finder, same = (
-                start.finder,
-                all(start.config["detector"][k] == getattr(kind, k) for k in ("input", "width")),
-            )
-            network = start.network if same else network
+            finder, its_kind = start.finder, start.config["detector"]
+            if (its_kind["input"], its_kind["width"]) == (kind.input, kind.width):
+                network = start.network
         fit = kind.fit.adapted(config.multipoles, config.camera().pixel_scale)
         validity = Validity.trained_on(config, any_size=kind.input == "residuals")
         self.model = Model(finder, network, fit, validity, recorded_config(config))
 
-    def complete(self, run: Run) -> None:
+    def complete(self, run: Run, trainer: NetworkTrainer) -> None:
+        """Run every stage that is not yet finished, and store the model."""
         config, model, losses = self.config, self.model, {}
-        network_trainer = NetworkTrainer(run, self.device, config.seed, config.logger)
         if config.start_from is None:
-            task = Task("finder", model.finder, finder_examples.loss, finder_examples.mirror, "thumbnail")
-            trainer = TrainerSettings(
+            finder = Objective("finder", model.finder, finder_examples.loss, finder_examples.mirror, "thumbnail")
+            finder_settings = TrainerSettings(
                 max_epochs=config.finder_epochs,
                 batch_size=max(128, 2 * config.trainer.devices),
                 learning_rate=5e-3,
                 precision=config.trainer.precision,
                 devices=config.trainer.devices,
             )
-            losses["finder"] = network_trainer.learn(task, partial(self.finder_examples, run), trainer)
+            losses["finder"] = trainer.train(finder, partial(self._finder_sets, run), finder_settings)
             round_to_stored(model.finder)
-        task = Task("resnet", model.network, subhalo_examples.loss, subhalo_examples.mirror, model.network.picture)
-        losses["resnet"] = network_trainer.learn(task, partial(self.network_examples, run), config.trainer)
+        losses["resnet"] = self.train_resnet(run, trainer)
         round_to_stored(model.network)
 
         counts: dict[Conditions, int] = {"ideal": config.images.calibration, "real": config.images.real_calibration}
@@ -92,35 +94,41 @@ class Training:
         run.save_summary({"validation_loss": losses, "calibration": thresholds})
         run.shards.discard()
 
-    def finder_examples(self, run: Run) -> tuple[Dataset, Dataset]:
+    def train_resnet(self, run: Run, trainer: NetworkTrainer) -> float:
+        """Train the network that gives the scores, and give its validation loss."""
+        network = self.model.network
+        resnet = Objective("resnet", network, subhalo_examples.loss, subhalo_examples.mirror, network.picture)
+        return trainer.train(resnet, partial(self._resnet_sets, run), self.config.trainer)
+
+    def _finder_sets(self, run: Run) -> tuple[ExampleSet, ExampleSet]:
         counts, shard = self.config.images, partial(finder_examples.examples, self.images, self.device)
-        training = run.shards.gather("finder-train", counts.finder, _SHARD, partial(shard, "train"))
-        validation = min(counts.validation, _FINDER_VALIDATION)
-        return Stored(training), Stored(
-            run.shards.gather("finder-validation", validation, _SHARD, partial(shard, "validation"))
-        )
 
-    def network_examples(self, run: Run) -> tuple[Dataset, Dataset]:
-        counts, images = self.config.images, self.images
-        if self.config.detector.input == "pixels":
-            return Raw(images, "train", counts.training), Raw(images, "validation", counts.validation)
-        shard = partial(subhalo_examples.fitted_examples, images, self.model.fitter, self.device)
-        return (
-            Fitted(run.shards.gather("fits-train", counts.training, _SHARD, partial(shard, "train"))),
-            Fitted(run.shards.gather("fits-validation", counts.validation, _SHARD, partial(shard, "validation"))),
-        )
+        def gathered(split: Split, count: int) -> ExampleSet:
+            return ArrayExamples(run.shards.gather(f"finder-{split}", count, self.shard_size, partial(shard, split)))
 
-    def smooth_lenses(self, conditions: Conditions, rows: range) -> Arrays:
+        return gathered("train", counts.finder), gathered("validation", min(counts.validation, _FINDER_VALIDATION))
+
+    def _resnet_sets(self, run: Run) -> tuple[ExampleSet, ExampleSet]:
+        counts = self.config.images
+        shard = partial(subhalo_examples.fitted_examples, self.images, self.model.fitter, self.device)
+
+        def examples(split: Split, count: int) -> ExampleSet:
+            if self.config.detector.input == "pixels":
+                return PixelExamples(self.images, split, count)
+            return FittedExamples(run.shards.gather(f"fits-{split}", count, self.shard_size, partial(shard, split)))
+
+        return examples("train", counts.training), examples("validation", counts.validation)
+
+    def _smooth_lenses(self, conditions: Conditions, rows: range) -> Arrays:
         """One shard of a calibration: what the network reads, each lens's galaxy, and whether it can have a score."""
-        batches = list(self.images.mocks(conditions, "validation", np.array(rows), self.device))
-        inputs, status, _ = self.model.fit_inputs(Observation.join([mocks.observation for mocks in batches]))
-        galaxy = torch.cat([mocks.scene.source.galaxy for mocks in batches])
-        return subhalo_examples.as_arrays(inputs | {"galaxy": galaxy}) | {"scored": status == OK}
+        drawn = self.images.draw(conditions, "validation", np.array(rows), self.device)
+        inputs, status, _ = self.model.fit_inputs(drawn.observation)
+        return subhalo_examples.as_arrays(inputs | {"galaxy": drawn.galaxy}) | {"scored": status == OK}
 
     def _calibrate(self, run: Run, conditions: Conditions, count: int) -> dict[str, Any]:
         scores, galaxies = [], []
         for shard in run.shards.stream(
-            f"calibration-{conditions}", count, _SHARD, partial(self.smooth_lenses, conditions)
+            f"calibration-{conditions}", count, self.shard_size, partial(self._smooth_lenses, conditions)
         ):
             logits = self.model.logits({key: torch.from_numpy(values).to(self.device) for key, values in shard.items()})
             scores.append(np.where(shard["scored"], logits, np.nan))
@@ -136,7 +144,7 @@ class Training:
         }
 
 
-def _following(config: TrainSettings, catalogue: Catalogue) -> TrainSettings:
+def _with_sky_of(config: TrainSettings, catalogue: Catalogue) -> TrainSettings:
     """`config` with the sky of `catalogue`, so that the other stages draw the same kind of lens."""
     stored = catalogue.config
     if stored.split != "train":

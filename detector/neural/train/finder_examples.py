@@ -12,8 +12,6 @@ from detector.fit.guess import GUESSES, thumbnail
 from detector.neural.networks import Examples
 from detector.neural.train.images import TrainingImages
 from detector.prepare.pixels import Pixels
-from simlens.lensing.scene import Lens
-from simlens.observing.observation import Observation
 from simlens.runtime.shards import Arrays
 from simlens.sources.library import Split
 
@@ -23,10 +21,10 @@ _MIRROR = {False: ([0, 1, 2, 3, 4, 5, 6, 7], [3, 4, 7]), True: ([0, 1, 2, 3, 5, 
 
 def examples(images: TrainingImages, device: torch.device, split: Split, rows: range) -> Arrays:
     """Thumbnails, and their true lenses in standard deviations from the prior's mean."""
-    batches = list(images.mocks("finder", split, np.array(rows), device))
-    pixels = Pixels.of(Observation.join([mocks.observation for mocks in batches]))
+    drawn = images.draw("finder", split, np.array(rows), device)
+    pixels = Pixels.of(drawn.observation)
     mean, width = macro.prior(pixels.pixel_scale.cpu(), 0)
-    truth = macro.as_parameters(Lens.join([mocks.scene.lens for mocks in batches]), float(pixels.pixel_scale[0]))
+    truth = macro.as_parameters(drawn.lens.to("cpu"), float(pixels.pixel_scale[0]))
     return {"thumbnail": thumbnail(pixels).half().cpu().numpy(), "lens": ((truth - mean) / width).numpy()}
 
 

@@ -1,9 +1,8 @@
-"""Where a training run's images come from: mocks drawn on the fly, or a catalogue. No two uses share a mock."""
+"""Where a training run's images come from: mocks drawn on the fly, or a catalogue. No two stages share a mock."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -13,24 +12,29 @@ from detector.neural.train.settings import TrainSettings
 from simlens.lensing.ray_tracing import galaxy_light
 from simlens.lensing.scene import Lens, LensLight
 from simlens.mocks.catalogue import Catalogue
-from simlens.mocks.generator import MockGenerator, Mocks, SkySettings
+from simlens.mocks.dataset import MockDataset
+from simlens.mocks.generator import MockGenerator
+from simlens.mocks.result import Mocks
+from simlens.mocks.settings import SkySettings
 from simlens.observing.observation import Observation
 from simlens.observing.psf import convolve
 from simlens.observing.render import Systematics
+from simlens.runtime.batch import Batch
 from simlens.runtime.seeds import Stream
 from simlens.runtime.settings import fields_of
 from simlens.sources.library import SourceLibrary, Split
 
-Use = Literal["finder", "network", "ideal", "real"]
-"""The last two are the calibrations."""
+Stage = Literal["finder", "network", "ideal", "real"]
+"""Of a training run. The last two are the calibrations."""
 BLOCK = 100
 """Consecutive mocks that are observed under the same conditions."""
-_FIRST_INDEX: dict[Use, int] = {"network": 10**9, "ideal": 2 * 10**9, "real": 3 * 10**9, "finder": 4 * 10**9}
+_FIRST_INDEX: dict[Stage, int] = {"network": 10**9, "ideal": 2 * 10**9, "real": 3 * 10**9, "finder": 4 * 10**9}
 """All lie beyond the last index of any catalogue."""
-_FAR_FROM_THE_MIDDLE = {6: 0.4, 7: 1.0}
-"""Arcsec, for two of every eight of the finder's blocks."""
-_NEIGHBOURS = 0.2
-"""The share of the network's real images that have one."""
+_ALL_MOCKS = 5 * 10**9
+_CENTRE_OFFSETS = {6: 0.4, 7: 1.0}
+"""How far from the middle a lens may lie, in arcsec, in two of every eight of the finder's blocks."""
+_NEIGHBOUR_SHARE = 0.2
+"""Of the network's images under real conditions, those that get a neighbouring galaxy."""
 
 
 def real_conditions(systematics: Systematics, block: int) -> dict[str, Any]:
@@ -42,52 +46,78 @@ def real_conditions(systematics: Systematics, block: int) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class DrawnImages(Batch):
+    """Observations, with as much of the truth as training uses."""
+
+    index: Tensor
+    observation: Observation
+    lens: Lens
+    galaxy: Tensor
+    has_subhalo: Tensor
+
+    @classmethod
+    def of(cls, mocks: Mocks) -> Self:
+        scene = mocks.scene
+        count = torch.zeros_like(scene.source.galaxy) if scene.subhaloes is None else scene.subhaloes.count
+        return cls(mocks.index, mocks.observation, scene.lens, scene.source.galaxy, count > 0)
+
+
+@dataclass(frozen=True)
 class TrainingImages:
-    """It holds nothing on a device, so that each process of a distributed run can have a copy."""
+    """The images of every stage. Its pickle holds nothing on a device, so each process of a run can have a copy."""
 
     config: TrainSettings
     library: SourceLibrary
     catalogue: Catalogue | None
+    _datasets: dict[tuple[tuple[str, Any], ...], MockDataset] = field(default_factory=dict, repr=False)
+    """One for each set of conditions met so far."""
 
-    def mocks(self, use: Use, split: Split, rows: np.ndarray, device: torch.device) -> Iterator[Mocks]:
-        """Those of `rows`, one batch for each set of conditions."""
-        groups: dict[tuple[tuple[str, Any], ...], list[int]] = {}
-        for block in np.unique(rows // BLOCK).tolist():
-            groups.setdefault(tuple(self._keys(use, block).items()), []).extend(rows[rows // BLOCK == block].tolist())
-        for keys, members in groups.items():
-            sky = fields_of(self.config, SkySettings) | dict(keys)
-            generator = MockGenerator(device=device, library=self.library, split=split, **sky)
-            mocks = generator(row + _FIRST_INDEX[use] for row in members)
-            crowded = use == "network" and generator.config.systematics != Systematics()
-            yield with_neighbours(mocks, generator, _NEIGHBOURS) if crowded else mocks
+    def draw(self, stage: Stage, split: Split, rows: np.ndarray, device: torch.device) -> DrawnImages:
+        """A stage's mocks numbered `rows`, in ascending order."""
+        dataset_of = {b: self._dataset(stage, split, b, device) for b in np.unique(rows // BLOCK).tolist()}
+        indices: dict[MockDataset, list[int]] = {}
+        for row in np.sort(rows).tolist():
+            indices.setdefault(dataset_of[row // BLOCK], []).append(_FIRST_INDEX[stage] + row)
+        parts = []
+        for dataset, members in indices.items():
+            mocks = dataset.mocks(members)
+            if stage == "network" and dataset.generator.config.systematics != Systematics():
+                mocks = with_neighbours(mocks, dataset.generator, _NEIGHBOUR_SHARE)
+            parts.append(DrawnImages.of(mocks))
+        joined = DrawnImages.join(parts)
+        return joined[joined.index.argsort()]
 
     def labelled(self, split: Split, rows: np.ndarray, device: torch.device) -> tuple[Observation, Tensor]:
-        """The network's images, and which of them hold subhaloes."""
+        """The ResNet's images, and which of them hold subhaloes."""
         if self.catalogue is None or split != "train":
-            batches = list(self.mocks("network", split, rows, device))
-            label = torch.cat(
-                [mocks.scene.subhaloes.count > 0 for mocks in batches if mocks.scene.subhaloes is not None]
-            )
-            return Observation.join([mocks.observation for mocks in batches]), label
-        runs = [range(run[0], run[-1] + 1) for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)]
-        label = torch.cat([self.catalogue.subhaloes(run).count > 0 for run in runs])
-        return Observation.join([self.catalogue.observation(run) for run in runs]).to(device), label
+            drawn = self.draw("network", split, rows, device)
+            return drawn.observation, drawn.has_subhalo.to(device)
+        rows = np.sort(rows)
+        return self.catalogue.observation(rows).to(device), (self.catalogue.subhaloes(rows).count > 0).to(device)
 
-    def _keys(self, use: Use, block: int) -> dict[str, Any]:
+    def _dataset(self, stage: Stage, split: Split, block: int, device: torch.device) -> MockDataset:
+        keys = self._conditions(stage, block) | {"split": split, "device": device}
+        if (dataset := self._datasets.get(name := tuple(keys.items()))) is None:
+            keys = fields_of(self.config, SkySettings) | keys
+            dataset = self._datasets[name] = MockDataset(_ALL_MOCKS, library=self.library, **keys)
+        return dataset
+
+    def _conditions(self, stage: Stage, block: int) -> dict[str, Any]:
+        """The mock keys in which a block differs from the run's sky."""
         config = self.config
         keys: dict[str, Any] = {"subhaloes": "none", "systematics": Systematics(), "lens_light": "subtracted"}
-        if use == "real":
+        if stage == "real":
             keys |= real_conditions(config.systematics, block)
-        elif use != "ideal" and block % 3 == 2 and config.learn_systematics:
+        elif stage != "ideal" and block % 3 == 2 and config.learn_systematics:
             keys |= real_conditions(config.systematics, block // 3)
-        if use == "network":
+        if stage == "network":
             keys |= {"subhaloes": "training", "training": config.training}
-        if use == "finder":
+        if stage == "finder":
             # A thumbnail shows neither subpixel detail nor the image's edge, and mutes the lens galaxy's place.
             camera = config.camera()
             camera = replace(camera, supersampling=1, size=max(8, round(4.8 / camera.pixel_scale)))
             keys |= {"instrument": camera, "size": None, "lens_light": "subtracted"}
-            if offset := _FAR_FROM_THE_MIDDLE.get(block % 8):
+            if offset := _CENTRE_OFFSETS.get(block % 8):
                 keys["population"] = replace(config.population, centre_offset=(0, offset))
         return keys
 

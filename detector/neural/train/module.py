@@ -1,66 +1,27 @@
-"""What a network is to learn, and the Lightning module that teaches it."""
+"""What a network is to learn, and the Lightning module that trains it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Protocol
+from pathlib import Path
+from typing import Any
 
 import lightning
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from detector.neural.networks import Examples
-from simlens.runtime.settings import Count, NonNegative, Positive, settings
-from simlens.runtime.shards import Arrays
+from detector.neural.train.example_sets import ExampleSet, PrefetchedBatches
+from detector.neural.train.settings import TrainerSettings
 
+CHECKPOINT = "last.ckpt"
 _DECAY, _IDLE_DECAYS = 10**-0.25, 3
 
 
-@settings
-class TrainerSettings:
-    """The optimiser is AdamW."""
-
-    max_epochs: Count = 8
-    batch_size: Annotated[int, Field(ge=2)] = 256
-    """Over all devices together."""
-    learning_rate: Positive | None = 3e-3
-    """None takes the best of a short sweep."""
-    weight_decay: NonNegative = 0.05
-    schedule: Literal["one_cycle", "plateau"] = "one_cycle"
-    """`plateau` decays the rate after `patience` epochs without a new best loss, and stops after 3 idle decays."""
-    patience: Count = 10
-    precision: Literal["32-true", "bf16-mixed", "16-mixed"] | None = None
-    """By default `bf16-mixed` on a GPU that has it, else `32-true`."""
-    devices: Count = 1
-    """GPUs, or CPU processes. More than one train by DDP."""
-
-
-class Dataset(Protocol):
-    """Examples by row number."""
-
-    def __len__(self) -> int: ...
-
-    def batch(self, rows: np.ndarray, device: torch.device) -> Examples: ...
-
-
 @dataclass(frozen=True)
-class Stored:
-    """Examples in memory."""
-
-    arrays: Arrays
-
-    def __len__(self) -> int:
-        return len(next(iter(self.arrays.values())))
-
-    def batch(self, rows: np.ndarray, device: torch.device) -> Examples:
-        return {key: torch.from_numpy(values[rows]).to(device, torch.float32) for key, values in self.arrays.items()}
-
-
-@dataclass(frozen=True)
-class Task:
-    """What to learn. Its functions are a module's own, so that other processes can import them."""
+class Objective:
+    """A network and its loss. The functions must be defined at the top of a module, for other processes to import."""
 
     name: str
     network: nn.Module
@@ -72,55 +33,57 @@ class Task:
     """Which of an example's tensors is an image, to be shown in the logger."""
 
 
-@dataclass(frozen=True)
-class _Batches:
-    rows: list[np.ndarray]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return iter(self.rows)
-
-
 class TrainingModule(lightning.LightningModule):
     """Order, mirrorings and dropout depend only on the seed and the step, so a resumed run equals an unbroken one."""
 
     best_loss: Tensor
     flat_epochs: Tensor
 
-    def __init__(self, task: Task, config: TrainerSettings, training: Dataset, validation: Dataset, seed: int) -> None:
+    def __init__(
+        self, objective: Objective, config: TrainerSettings, training: ExampleSet, validation: ExampleSet, seed: int
+    ) -> None:
         super().__init__()
-        self.task, self.network, self.config, self.seed = task, task.network.train(), config, seed
+        self.objective, self.network, self.config, self.seed = objective, objective.network.train(), config, seed
         self.training_set, self.validation_set = training, validation
         self.steps = max(1, len(training) // config.batch_size)
         self.register_buffer("best_loss", torch.tensor(math.inf))
         self.register_buffer("flat_epochs", torch.tensor(0))
 
-    def train_dataloader(self) -> _Batches:
+    def train_dataloader(self) -> PrefetchedBatches:
         order = np.random.default_rng([self.seed, self.current_epoch]).permutation(len(self.training_set))
-        return self._own_share(np.array_split(order, self.steps))
+        batches, first_step, device = self._own_share(order, self.steps), self.current_epoch * self.steps, self.device
 
-    def val_dataloader(self) -> _Batches:
-        count = len(self.validation_set)
-        return self._own_share(np.array_split(np.arange(count), max(1, count // self.config.batch_size)))
+        def prepare(number: int) -> Examples:
+            batch = self.training_set.batch(batches[number], device)
+            # Alternating the two mirrors runs through all eight symmetries of the square.
+            for turn in range((first_step + number) % 8):
+                batch = self.objective.mirror(batch, turn % 2 == 1)
+            return batch
 
-    def training_step(self, rows: np.ndarray) -> Tensor:
-        batch = self._fetch(self.training_set, rows)
+        return PrefetchedBatches(len(batches), prepare)
+
+    def val_dataloader(self) -> PrefetchedBatches:
+        count, device = len(self.validation_set), self.device
+        batches = self._own_share(np.arange(count), max(1, count // self.config.batch_size))
+        return PrefetchedBatches(len(batches), lambda number: self.validation_set.batch(batches[number], device))
+
+    def training_step(self, batch: Examples) -> Tensor:
+        """It reads nothing back from the device. That is why the progress bar shows no training loss."""
         torch.manual_seed(hash((self.seed, self.global_step, self.global_rank)) % 2**32)
-        # Alternating the two mirrors runs through all eight symmetries of the square.
-        for turn in range(self.global_step % 8):
-            batch = self.task.mirror(batch, turn % 2 == 1)
-        loss = self.task.loss(self.network, batch)
-        self.log("training_loss", loss, prog_bar=True, batch_size=len(rows))
+        loss = self.objective.loss(self.network, batch)
+        self.log("training_loss", loss, batch_size=_size(batch))
         return loss
 
-    def validation_step(self, rows: np.ndarray) -> None:
-        loss = self.task.loss(self.network, self._fetch(self.validation_set, rows))
-        self.log("validation_loss", loss, prog_bar=True, batch_size=len(rows), sync_dist=True)
+    def validation_step(self, batch: Examples) -> None:
+        loss = self.objective.loss(self.network, batch)
+        self.log("validation_loss", loss, prog_bar=True, batch_size=_size(batch), sync_dist=True)
+
+    def on_train_batch_start(self, batch: Examples, batch_idx: int) -> int | None:
+        """A run that was killed just after it converged takes no further step."""
+        return -1 if batch_idx == 0 and self._converged() else None
 
     def on_train_epoch_end(self) -> None:
-        """The plateau rule. Lightning's own scheduler steps after the checkpoint, and so would not resume exactly."""
+        """The plateau rule, then the checkpoint. Lightning's own scheduler steps too late to resume exactly."""
         group = self.trainer.optimizers[0].param_groups[0]
         self.log("learning_rate", group["lr"], batch_size=1, sync_dist=True)
         if self.config.schedule == "plateau" and not self._converged():
@@ -130,10 +93,7 @@ class TrainingModule(lightning.LightningModule):
             if self.flat_epochs and self.flat_epochs % self.config.patience == 0:
                 group["lr"] *= _DECAY
         self.trainer.should_stop = self._converged()
-
-    def on_train_batch_start(self, *_: Any) -> int | None:
-        """A run that was killed just after it converged takes no further step."""
-        return -1 if self._converged() else None
+        self.trainer.save_checkpoint(Path(self.trainer.default_root_dir, CHECKPOINT), weights_only=False)
 
     def configure_optimizers(self) -> Any:
         config, rate = self.config, self.config.learning_rate
@@ -149,9 +109,11 @@ class TrainingModule(lightning.LightningModule):
     def _converged(self) -> bool:
         return self.config.schedule == "plateau" and bool(self.flat_epochs >= (_IDLE_DECAYS + 1) * self.config.patience)
 
-    def _own_share(self, batches: list[np.ndarray]) -> _Batches:
-        return _Batches([rows[self.global_rank :: self.trainer.world_size] for rows in batches])
+    def _own_share(self, rows: np.ndarray, batches: int) -> list[np.ndarray]:
+        """This process's rows in each of so many `batches`."""
+        return [part[self.global_rank :: self.trainer.world_size] for part in np.array_split(rows, batches)]
 
-    def _fetch(self, examples: Dataset, rows: np.ndarray) -> Examples:
-        with torch.autocast(self.device.type, enabled=False):  # Mocks are rendered in full precision.
-            return examples.batch(rows, self.device)
+
+def _size(batch: Examples) -> int:
+    """The number of examples. Some tensors have rows for only some of them."""
+    return max(map(len, batch.values()))

@@ -11,14 +11,13 @@ from pydantic import Field
 
 from detector.neural.fit_settings import FitSettings
 from detector.neural.networks import Input
-from detector.neural.train.module import TrainerSettings
 from simlens.dark_matter.subhaloes import TrainingHaloes
-from simlens.mocks.generator import SkySettings
 from simlens.mocks.populations import Population
+from simlens.mocks.settings import SkySettings
 from simlens.observing.render import Systematics
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import RunSettings
-from simlens.runtime.settings import Count, PathText, parse, settings
+from simlens.runtime.settings import Count, NonNegative, PathText, Positive, parse, settings
 
 AtLeast16 = Annotated[int, Field(ge=16, le=10**8)]
 
@@ -42,6 +41,25 @@ class ImageCounts:
     validation: AtLeast16 = 1_000
     calibration: AtLeast16 = 50_000
     real_calibration: AtLeast16 = 6_000
+
+
+@settings
+class TrainerSettings:
+    """The optimiser is AdamW."""
+
+    max_epochs: Count = 8
+    batch_size: Annotated[int, Field(ge=2)] = 256
+    """Over all devices together."""
+    learning_rate: Positive | None = 3e-3
+    """None takes the best of a short sweep."""
+    weight_decay: NonNegative = 0.05
+    schedule: Literal["one_cycle", "plateau"] = "one_cycle"
+    """`plateau` decays the rate after `patience` epochs without a new best loss, and stops after 3 idle decays."""
+    patience: Count = 10
+    precision: Literal["32-true", "bf16-mixed", "16-mixed"] | None = None
+    """By default `bf16-mixed` on a GPU that has it, else `32-true`."""
+    devices: Count = 1
+    """GPUs, or CPU processes. More than one train by DDP."""
 
 
 @settings

@@ -18,7 +18,7 @@ from simlens.sources.library import Split
 def fitted_examples(
     images: TrainingImages, fitter: StagedFitter, device: torch.device, split: Split, rows: range
 ) -> Arrays:
-    """One shard for `Fitted`: the images are fitted blind, as they will be in use."""
+    """One shard for `FittedExamples`: the images are fitted blind, as they will be in use."""
     observation, label = images.labelled(split, np.array(rows), device)
     return as_arrays(ResidualNetwork.inputs(fitter(observation)) | {"label": label})
 
@@ -28,8 +28,8 @@ def as_arrays(examples: Examples) -> Arrays:
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """Fits cost more than the network does, so they are made once and held in memory."""
+class FittedExamples:
+    """What the residual network reads. Fits cost more than the network does, so they are made once and kept."""
 
     arrays: Arrays
 
@@ -46,8 +46,8 @@ class Fitted:
 
 
 @dataclass(frozen=True)
-class Raw:
-    """Images are drawn or read again in every epoch, so that millions need no memory."""
+class PixelExamples:
+    """What the pixel network reads. Images are drawn or read again in every epoch, so millions need no memory."""
 
     images: TrainingImages
     split: Split
@@ -57,8 +57,8 @@ class Raw:
         return self.count
 
     def batch(self, rows: np.ndarray, device: torch.device) -> Examples:
-        observation, label = self.images.labelled(self.split, np.sort(rows), device)
-        return PixelNetwork.inputs(observation) | {"label": label.to(device)}
+        observation, label = self.images.labelled(self.split, rows, device)
+        return PixelNetwork.inputs(observation) | {"label": label}
 
 
 def mirror(batch: Examples, diagonal: bool) -> Examples:

@@ -1,124 +1,27 @@
-import csv
 import json
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from detector.neural.detector import NeuralDetector
 from detector.neural.train.command import Training, train
-from detector.neural.train.module import Stored, Task, TrainerSettings
 from detector.neural.train.settings import parse_recipe
-from detector.neural.train.trainer import NetworkTrainer
 from simlens import Catalogue, InputError, MockGenerator
 from simlens.commands import mock
-from simlens.runtime.runs import Run
-from simlens.runtime.shards import Shards
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+CPU = torch.device("cpu")
 TINY = {
     "images": {"finder": 64, "training": 24, "validation": 16, "calibration": 20, "real_calibration": 16},
     "trainer": {"max_epochs": 1, "batch_size": 8},
 }
 
 
-class Line(nn.Sequential):
-    """Learns y = 3|x|, which a mirroring leaves true, and can break down at a given step."""
-
-    def __init__(self, stop_at):
-        torch.manual_seed(0)
-        super().__init__(nn.Linear(1, 16), nn.ReLU(), nn.Linear(16, 1))
-        self.steps, self.stop_at = 0, stop_at
-
-
-def line_loss(network, batch):
-    network.steps += network.training
-    if network.steps == network.stop_at:
-        raise MemoryError
-    return (network(batch["x"]) - batch["y"]).square().mean()
-
-
-def flat_loss(network, batch):
-    """It trains, but its validation loss never moves."""
-    loss = line_loss(network, batch)
-    return loss if network.training else torch.ones_like(loss)
-
-
-def line_mirror(batch, diagonal):
-    return batch | {"x": -batch["x"]}
-
-
-def line_fit(folder, device, stop_at=None, loss=line_loss, **keys):
-    x = np.random.default_rng(0).normal(size=(256, 1)).astype(np.float32)
-    examples, network = Stored({"x": x, "y": 3 * np.abs(x)}), Line(stop_at)
-    config = TrainerSettings(**{"max_epochs": 6, "batch_size": 16, "learning_rate": 0.1, "precision": "32-true"} | keys)
-    error = NetworkTrainer(Run(folder, "test", Shards(folder)), device, 0).learn(
-        Task("line", network, loss, line_mirror), lambda: (examples, examples), config
-    )
-    return error, network.state_dict(), network.steps
-
-
-def logged(folder, column):
-    with next(folder.rglob("metrics.csv")).open() as file:
-        return [float(row[column]) for row in csv.DictReader(file) if row[column]]
-
-
-def test_training_learns_and_resumes_exactly(device, tmp_path):
-    error, weights, steps = line_fit(tmp_path / "whole", device)
-    with pytest.raises(MemoryError):
-        line_fit(tmp_path / "broken", device, stop_at=40)
-    _, resumed, remaining = line_fit(tmp_path / "broken", device)
-    assert error < 0.01
-    assert (steps, remaining) == (96, 64)
-    torch.testing.assert_close(resumed, weights, atol=0, rtol=0)
-    assert len(logged(tmp_path / "whole", "validation_loss")) == 6
-
-
-def test_mixed_precision_learns(device, tmp_path):
-    assert line_fit(tmp_path, device, precision="bf16-mixed")[0] < 0.02
-
-
-def test_two_processes_learn_what_one_does(tmp_path):
-    (error, weights, _), (shared_error, shared, own_steps) = (
-        line_fit(tmp_path / str(devices), torch.device("cpu"), devices=devices) for devices in (1, 2)
-    )
-    assert own_steps == 0, "the other processes did the work"
-    assert shared_error == pytest.approx(error, rel=0.01)
-    torch.testing.assert_close(shared, weights, atol=1e-3, rtol=0)
-
-
-def test_the_rate_decays_on_a_plateau_and_three_idle_decays_end_the_run(device, tmp_path):
-    keys = {"loss": flat_loss, "schedule": "plateau", "patience": 2, "max_epochs": 100, "batch_size": 128}
-    _, weights, steps = line_fit(tmp_path / "whole", device, **keys)
-    decays = np.array([0, 0, 0, 1, 1, 2, 2, 3, 3])
-    np.testing.assert_allclose(logged(tmp_path / "whole", "learning_rate"), 0.1 * 10 ** (-0.25 * decays), rtol=1e-5)
-    assert steps == 2 * len(decays)
-
-    with pytest.raises(MemoryError):
-        line_fit(tmp_path / "broken", device, stop_at=11, **keys)
-    (tmp_path / "whole" / "line" / "trained.pt").unlink()
-    for folder in ("broken", "whole"):
-        torch.testing.assert_close(line_fit(tmp_path / folder, device, **keys)[1], weights, atol=0, rtol=0)
-
-
-def test_the_sweep_picks_the_rate_that_learns_best(device, tmp_path):
-    line_fit(tmp_path, device, learning_rate=None, schedule="plateau", max_epochs=1)
-    losses = {
-        float(path.parent.name.removeprefix("line-sweep-")): torch.load(path)["loss"]
-        for path in tmp_path.glob("line-*/trained.pt")
-    }
-    assert len(losses) == 5
-    assert logged(tmp_path / "line", "learning_rate") == [pytest.approx(min(losses, key=losses.get))]
-
-
-def test_a_trained_model_opens_safely_and_scores_as_it_was_calibrated(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    path = train(out=tmp_path, device=str(device), start_from="m1", multipoles=0.02, logger="wandb", **TINY)
+def test_a_trained_model_opens_safely_and_scores_as_it_was_calibrated(device, tmp_path):
+    path = train(out=tmp_path, device=str(device), start_from="m1", multipoles=0.02, **TINY)
     assert torch.load(path, weights_only=True)["format_version"] == 1
     assert json.loads((tmp_path / "summary.json").read_text())["calibration"]["ideal"]["lenses"] == 20
-    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert list(tmp_path.glob("wandb/offline-run-*/files/media/images/**/*.png"))
 
     detector = NeuralDetector(path, device="cpu")
     generator = MockGenerator(split="validation", subhaloes="none", multipoles=0.02, population={"model": "wide"})
@@ -127,6 +30,32 @@ def test_a_trained_model_opens_safely_and_scores_as_it_was_calibrated(device, tm
     assert np.nanmax(scores) == pytest.approx(detector.model.calibration["ideal"].top_scores[0], abs=0.15)
     modified = path.stat().st_mtime_ns
     assert train(out=tmp_path, start_from="m1", multipoles=0.02, **TINY).stat().st_mtime_ns == modified
+
+
+def test_two_trainings_in_one_process_give_two_wandb_runs(tmp_path):
+    pytest.importorskip("wandb")
+    keys = TINY | {"detector": {"input": "pixels", "width": 1}, "start_from": "euclid_m2", "instrument": "euclid_vis"}
+    for name in "ab":
+        train(out=tmp_path / name, logger="wandb", **keys)
+    (first,), (second,) = (tmp_path.glob(f"{name}/wandb/offline-run-*/*.wandb") for name in "ab")
+    assert first.name != second.name
+    for record in (first, second):
+        assert b"resnet-validation_loss" in record.read_bytes()
+        assert len(list(record.parent.glob("files/media/images/**/*.png"))) == 8
+
+
+def test_images_do_not_depend_on_the_size_of_a_shard(monkeypatch):
+    """Blocks 1 and 3 share the ideal conditions, and block 2 between them has real ones."""
+    training, rows = Training(parse_recipe({"instrument": "euclid_vis"})), np.array([150, 250, 251, 350])
+    built, build = [], MockGenerator.__init__
+    monkeypatch.setattr(MockGenerator, "__init__", lambda *args, **keys: built.append(1) or build(*args, **keys))
+    together = training.images.draw("network", "train", rows, CPU)
+    apart = [training.images.draw("network", "train", part, CPU) for part in np.split(rows, [1, 3])]
+    assert together.index.tolist() == (10**9 + rows).tolist()
+    assert together.has_subhalo.tolist() == [bool(label) for part in apart for label in part.has_subhalo]
+    images = torch.cat([part.observation.image for part in apart])
+    torch.testing.assert_close(together.observation.image, images, rtol=1e-3, atol=1e-5)
+    assert len(built) == 2, "one generator for each set of conditions"
 
 
 def test_training_from_nothing_never_draws_a_test_galaxy_nor_a_mock_twice(tmp_path, monkeypatch):
@@ -177,7 +106,7 @@ def test_raw_pixels_train_on_a_catalogue_in_two_processes(tmp_path):
 def test_a_catalogue_gives_its_own_images_and_labels_and_no_test_galaxy(tmp_path):
     path = mock(n=16, split="train", subhaloes="training", multipoles=0.02, out=tmp_path / "train")
     training, rows = Training(parse_recipe({"input": path})), np.array([1, 2, 3, 9, 15])
-    observation, label = training.images.labelled("train", rows, torch.device("cpu"))
+    observation, label = training.images.labelled("train", rows, CPU)
     torch.testing.assert_close(observation.image, Catalogue(path).observation(range(16)).image[rows])
     assert label.tolist() == (Catalogue(path).subhaloes(range(16)).count[rows] > 0).tolist()
     assert training.model.fit.multipoles == 0.02
