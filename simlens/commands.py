@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from simlens.mocks.catalogue import Catalogue, catalogue_arrays, write_catalogue
 from simlens.mocks.generator import MockGenerator, MockSettings
+from simlens.runtime.devices import batch_size
 from simlens.runtime.runs import RunSettings, SharedRunSettings, open_run
 from simlens.runtime.seeds import Seed
 from simlens.runtime.settings import PathText, parse, settings
@@ -59,6 +60,7 @@ def mock(**keys: Any) -> Path:
         path = run.path / "catalogue.h5"
         if not run.finished(path.name):
             size = generator.instrument.grid.images_per_shard
+            size = batch_size(generator.renderer.device, cpu=size, gpu=8 * size)
             shards = run.shards.stream("mocks", config.n, size, lambda rows: catalogue_arrays(generator(rows)))
             write_catalogue(path, generator.origin, generator.library.stamps, shards)
             catalogue = Catalogue(path)

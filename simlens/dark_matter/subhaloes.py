@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from simlens.dark_matter import concentration
 from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction, Shape
 from simlens.lensing.scene import MAX_SUBHALOES, Scene, Subhaloes
 from simlens.profiles.haloes import NFW, HaloProfile, PseudoJaffe, TruncatedNFW
+from simlens.runtime.devices import map_chunks
 from simlens.runtime.errors import InputError
 from simlens.runtime.settings import NonNegative, Positive, Range, settings
 from simlens.runtime.user_parts import UserPart, fingerprint_of, user_part
@@ -85,7 +87,7 @@ class TrainingHaloes:
 
 @dataclass(frozen=True)
 class Host:
-    """The numbers about one lens that its subhaloes depend on."""
+    """The numbers about a lens that its subhaloes depend on. For many lenses at once, each field is an array."""
 
     x: float
     y: float
@@ -97,7 +99,8 @@ class Host:
     hubble_constant: float
 
     @classmethod
-    def all_of(cls, scene: Scene, hubble_constant: float) -> list[Self]:
+    def of(cls, scene: Scene, hubble_constant: float) -> Self:
+        """All the lenses of `scene`, as arrays."""
         lens, geometry = scene.lens, scene.geometry
         columns = (
             lens.x,
@@ -107,7 +110,29 @@ class Host:
             geometry.kpc_per_arcsec,
             geometry.critical_density,
         )
-        return [cls(*row, hubble_constant=hubble_constant) for row in torch.stack(columns, 1).tolist()]  # type: ignore[misc]
+        return cls._of_table(torch.stack(columns).detach().cpu().numpy(), hubble_constant)
+
+    @classmethod
+    def all_of(cls, scene: Scene, hubble_constant: float) -> list[Self]:
+        """One for each lens of `scene`."""
+        return [cls._of_table(row, hubble_constant) for row in cls.of(scene, hubble_constant)._table.T.tolist()]
+
+    @classmethod
+    def join(cls, hosts: Sequence[Self]) -> Self:
+        """Single lenses as arrays."""
+        return cls._of_table(np.column_stack([host._table for host in hosts]), hosts[0].hubble_constant)
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Of arrays, the lenses at `rows`."""
+        return self._of_table(self._table.take(rows, 1), self.hubble_constant)
+
+    @classmethod
+    def _of_table(cls, table: Any, hubble_constant: float) -> Self:
+        return cls(*table, hubble_constant=hubble_constant)  # type: ignore[misc]
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        return np.array([self.x, self.y, self.einstein_radius, self.mass, self.kpc_per_arcsec, self.critical_density])
 
     def positions(self, area: np.ndarray, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """x and y at radii that enclose `area` times the area of the Einstein ring."""
@@ -135,27 +160,72 @@ def radii(
     return radius / haloes.concentration_factor
 
 
-def draw_training(random: np.random.Generator, host: Host, haloes: HaloSettings, draws: TrainingHaloes) -> np.ndarray:
-    """[4, n] mass, radius, x and y."""
-    count = random.integers(*draws.count, endpoint=True) if random.random() < draws.share else 0
-    v_max, r_max = (
-        np.exp(random.uniform(np.log(low), np.log(high), count)) for low, high in (draws.v_max, draws.r_max)
+def draw_training(
+    randoms: Sequence[np.random.Generator], hosts: Host, haloes: HaloSettings, draws: TrainingHaloes
+) -> Subhaloes:
+    """A few haloes or none for each of `hosts`, each from its own generator."""
+    counts = np.array(
+        [one.integers(*draws.count, endpoint=True) if one.random() < draws.share else 0 for one in randoms]
     )
-    inner, outer = draws.distance
-    position = host.positions(random.uniform(inner**2, outer**2, count), random.random(count))
-    return np.stack([concentration.m_max(v_max, r_max), r_max / haloes.concentration_factor, *position])
+    uniforms = _uniforms(randoms, counts, 4)
+    limits = np.array([np.log(draws.v_max), np.log(draws.r_max), np.square(draws.distance), (0, 1)])
+
+    def made(images: slice, span: slice) -> list[np.ndarray]:
+        log_v_max, log_r_max, area, turns = limits[:, :1] + np.diff(limits) * uniforms[:, span]
+        r_max, host = np.exp(log_r_max), _of_each_halo(hosts, counts, images)
+        mass = concentration.m_max(np.exp(log_v_max), r_max)
+        return [mass, r_max / haloes.concentration_factor, *host.positions(area, turns)]
+
+    return Subhaloes.ragged(counts, made, haloes.shape)
+
+
+def draw_populations(
+    randoms: Sequence[np.random.Generator], hosts: Host, haloes: HaloSettings, mass_function: MassFunction
+) -> Subhaloes:
+    """A Poisson population for each of `hosts`, each from its own generator: uniform within 2θ_E, heaviest first."""
+    per_mass = float(mass_function.above())
+    expected = np.multiply(hosts.mass, per_mass)
+    if expected.max() > 0.99 * MAX_SUBHALOES:
+        raise InputError(f"A lens would hold over {MAX_SUBHALOES:,} subhaloes: lower f_sub, or set log_m_cutoff.")
+    counts = np.array([random.poisson(mean) for random, mean in zip(randoms, expected.tolist(), strict=True)])
+    uniforms = _uniforms(randoms, counts, 3)
+    if haloes.scatter:
+        dex = np.concatenate([one.normal(0, haloes.scatter, count) for one, count in zip(randoms, counts, strict=True)])
+
+    def made(images: slice, span: slice) -> list[np.ndarray]:
+        (rank, area, turns), host = uniforms[:, span], _of_each_halo(hosts, counts, images)
+        filled = np.arange(counts[images].max()) < counts[images, None]
+        ranks = np.full(filled.shape, np.inf)
+        ranks[filled] = rank
+        ranks.sort()
+        mass = np.exp(math.log(10) * mass_function.log_mass_at(ranks[filled] * per_mass))
+        radius = radii(mass, host, haloes, mass_function.log_m_hm)
+        return [mass, radius * 10 ** dex[span] if haloes.scatter else radius, *host.positions(4 * area, turns)]
+
+    return Subhaloes.ragged(counts, made, haloes.shape)
 
 
 def draw_population(
     random: np.random.Generator, host: Host, haloes: HaloSettings, mass_function: MassFunction
 ) -> np.ndarray:
-    """[4, n] mass, radius, x and y of a Poisson population, uniform within 2θ_E."""
-    per_mass = float(mass_function.above())
-    if host.mass * per_mass > 0.99 * MAX_SUBHALOES:
-        raise InputError(f"A lens would hold over {MAX_SUBHALOES:,} subhaloes: lower f_sub, or set log_m_cutoff.")
-    rank, area, turns = random.random((3, random.poisson(host.mass * per_mass)))
-    mass = np.exp(math.log(10) * mass_function.log_mass_at(np.sort(rank) * per_mass))
-    return np.stack([mass, radii(mass, host, haloes, mass_function.log_m_hm, random), *host.positions(4 * area, turns)])
+    """[4, n] mass, radius, x and y of one lens's population."""
+    drawn = draw_populations([random], Host.join([host]), haloes, mass_function)
+    return np.concatenate([column.numpy() for column in (drawn.mass, drawn.radius, drawn.x, drawn.y)])
+
+
+def _uniforms(randoms: Sequence[np.random.Generator], counts: np.ndarray, each: int) -> np.ndarray:
+    """[each, Σ counts], where every generator gives its [each, count] block."""
+    stops = counts.cumsum().tolist()
+    uniforms = np.empty((each, stops[-1]))
+    rows = list(uniforms)
+    for random, start, stop in zip(randoms, [0, *stops], stops, strict=False):
+        for row in rows:
+            random.random(out=row[start:stop])
+    return uniforms
+
+
+def _of_each_halo(hosts: Host, counts: np.ndarray, images: slice) -> Host:
+    return hosts.take(np.arange(images.start, images.stop).repeat(counts[images]))
 
 
 def mean_population(host: Host, haloes: HaloSettings, mass_function: MassFunction) -> np.ndarray:
@@ -165,7 +235,8 @@ def mean_population(host: Host, haloes: HaloSettings, mass_function: MassFunctio
     even spiral lattice, each as wide as the haloes that it stands for.
     """
     index = np.arange(2**14) + 0.5
-    log_mass, mass = _mass_bins(host, mass_function)
+    log_mass, mass_share = _mass_bins(mass_function)
+    mass = host.mass * mass_share
     share = (mass.cumsum() - mass / 2) / (mass.sum() or 1)
     stands_for = 10 ** np.interp(index * math.sqrt(2) % 1, share, log_mass)
     position = host.positions(4 * index / len(index), index * (math.sqrt(5) - 1) / 2 % 1)
@@ -181,25 +252,31 @@ def assemble(
 ) -> Subhaloes:
     """One batch from each image's draws, with the compensating sheet if they are from a `mass_function`."""
     subhaloes = Subhaloes.padded(rows, haloes.shape)
-    if haloes.compensate and mass_function is not None:
-        sheet = [-_mean_density(host, haloes, mass_function) for host in hosts]
-        return replace(subhaloes, sheet=torch.tensor(sheet, dtype=torch.float64))
-    return subhaloes
+    return subhaloes if mass_function is None else with_sheet(subhaloes, Host.join(hosts), haloes, mass_function)
 
 
-def _mass_bins(host: Host, mass_function: MassFunction) -> tuple[np.ndarray, np.ndarray]:
-    """Bins of log mass, and the expected total mass of the haloes in each."""
-    edges = np.linspace(mass_function.lowest, LOG_MASS_RANGE[1], 101)
-    middle = (edges[1:] + edges[:-1]) / 2
-    return middle, host.mass * mass_function.per_dex(middle) * np.diff(edges) * 10**middle
-
-
-def _mean_density(host: Host, haloes: HaloSettings, mass_function: MassFunction) -> float:
-    """A population's expected surface density within 2θ_E, in M☉ / arcsec²."""
-    log_mass, mass = _mass_bins(host, mass_function)
-    shape, disc = haloes.shape, 2 * host.einstein_radius
-    scale = radii(10**log_mass, host, haloes, mass_function.log_m_hm) / shape.radius_per_scale / host.kpc_per_arcsec
+def with_sheet(subhaloes: Subhaloes, hosts: Host, haloes: HaloSettings, mass_function: MassFunction) -> Subhaloes:
+    """Populations with the sheet that cancels their expected mass within 2θ_E, if `haloes.compensate` asks for it."""
+    if not haloes.compensate:
+        return subhaloes
+    (log_mass, mass_share), shape = _mass_bins(mass_function), haloes.shape
     # From a random point in a random direction, the disc's edge is 2 sin t radii away with density ∝ cos² t.
     turn = (np.arange(64) + 0.5) * np.pi / 128
-    inside = shape.projected_mass(torch.from_numpy(2 * disc * np.sin(turn) / scale[:, None])).numpy()
-    return float(mass @ np.average(inside, 1, np.cos(turn) ** 2)) / (math.pi * disc**2)
+
+    def mean_density(rows: np.ndarray) -> np.ndarray:
+        host = hosts.take(rows[:, None])
+        disc = 2 * host.einstein_radius
+        scale = radii(10**log_mass, host, haloes, mass_function.log_m_hm) / shape.radius_per_scale / host.kpc_per_arcsec
+        inside = shape.projected_mass(torch.from_numpy((2 * disc / scale)[..., None] * np.sin(turn))).numpy()
+        return (host.mass * mass_share * np.average(inside, 2, np.cos(turn) ** 2) / (math.pi * disc**2)).sum(1)
+
+    lenses = np.array_split(np.arange(len(subhaloes)), math.ceil(len(subhaloes) / 8))
+    density = np.concatenate(map_chunks(mean_density, lenses, torch.device("cpu")))
+    return replace(subhaloes, sheet=torch.from_numpy(-density))
+
+
+def _mass_bins(mass_function: MassFunction) -> tuple[np.ndarray, np.ndarray]:
+    """Bins of log mass, and the share of the host's mass that is expected in the haloes of each."""
+    edges = np.linspace(mass_function.lowest, LOG_MASS_RANGE[1], 101)
+    middle = (edges[1:] + edges[:-1]) / 2
+    return middle, mass_function.per_dex(middle) * np.diff(edges) * 10**middle

@@ -74,7 +74,8 @@ def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> Tensor:
     mixture = _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device)
     if haloes.x.shape[1] <= HEAVIEST:
         return _separable_sum(haloes, mixture, grid)
-    order = haloes.strength.topk(min(_RESOLVED, haloes.x.shape[1])).indices
+    # Unlike topk, a stable sort ranks equal haloes in the same way on every device.
+    order = haloes.strength.argsort(dim=1, descending=True, stable=True)[:, :_RESOLVED]
     ranked = haloes.map(lambda column: column.gather(1, order))
     heavy = _separable_sum(ranked[:, :HEAVIEST], mixture, grid)
     cores = _core_sum(ranked[:, HEAVIEST:], mixture, grid)

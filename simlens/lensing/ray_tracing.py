@@ -55,7 +55,7 @@ class Plan:
             harmonics = max(multipoles.ORDERS) + 2 * tail
         reach = 0.0
         if haloes is not None and haloes.x.numel():
-            reach = float(torch.maximum(haloes.x.abs().max(), haloes.y.abs().max()).detach())
+            reach = float(torch.stack([*haloes.x.detach().aminmax(), *haloes.y.detach().aminmax()]).abs().max())
         offset = float(torch.stack([lens.x, lens.y]).detach().abs().max())
         terms = power_law.series_length(flattest, 1e-10 if exact else 3e-6)
         return cls(exact, terms, harmonics, flattest, offset, reach, haloes is not None and bool(haloes.sheet.any()))
@@ -161,7 +161,7 @@ def galaxy_structure(ripples: Tensor, lens: Lens, grid: Grid) -> Tensor:
     x, y = replace(grid, supersampling=1).axes(lens.x)
     x, y = x - lens.x[:, None, None], y[:, None] - lens.y[:, None, None]
     place = torch.stack([torch.atan2(y, x), (x**2 + y**2 + grid.pixel_scale**2).log() / 2], 1).flatten(2)
-    table = ripples.new_tensor(RIPPLES)
+    table = torch.tensor(RIPPLES, dtype=ripples.dtype).to(ripples.device, non_blocking=True)
     phase = table[:, :2] @ place + torch.atan2(ripples[:, 1], ripples[:, 0])[..., None]
     amplitude = ripples.norm(dim=1) * table[:, 2] / math.sqrt(2)
     return (amplitude[:, None] @ phase.cos_()).exp_().view(-1, grid.height, grid.width)

@@ -1,7 +1,7 @@
 """The truth behind a batch of B images. Angles are in arcsec from the image centre, or radians from +x."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -15,6 +15,7 @@ from simlens.lensing.cosmology import Geometry
 from simlens.profiles import power_law
 from simlens.profiles.haloes import NFW, HaloProfile, cold_r_max
 from simlens.runtime.batch import Batch
+from simlens.runtime.devices import map_chunks
 from simlens.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 Value = ArrayLike | Tensor
 MAX_SUBHALOES = 1_000_000
 """Per image. CDM at f_sub = 0.1 puts about 10,000 in a massive lens."""
+_HALOES_PER_CORE = 2**16
 
 
 def _columns(*values: Value) -> list[Tensor]:
@@ -113,7 +115,9 @@ class Source(Batch):
         if not ((radius > 0) & (index >= 0) & (index < len(library))).all():
             raise InputError(f"A source needs half_light_radius > 0 and 0 ≤ galaxy < {len(library)}.")
         index = index.long()
-        return cls(library.stamps[index], index, radius / library.half_light_radius[index], radius, *placement)
+        return cls(
+            library.stamps.index_select(0, index), index, radius / library.half_light_radius[index], radius, *placement
+        )
 
 
 @dataclass(frozen=True)
@@ -159,18 +163,29 @@ class Subhaloes(Batch):
     @classmethod
     def padded(cls, rows: Sequence[np.ndarray], profile: HaloProfile | None = None) -> Self:
         """From one [4, n] array of mass, radius, x and y per image."""
-        return cls.unpacked(np.hstack(rows), np.array([row.shape[1] for row in rows]), profile)
+        haloes = np.hstack(rows)
+        return cls.ragged(np.array([row.shape[1] for row in rows]), lambda _, span: haloes[:, span], profile)
 
     @classmethod
-    def unpacked(
-        cls, haloes: Sequence[np.ndarray] | np.ndarray, counts: np.ndarray, profile: HaloProfile | None
+    def ragged(
+        cls, counts: np.ndarray, haloes: Callable[[slice, slice], Iterable[np.ndarray]], profile: HaloProfile | None
     ) -> Self:
-        """From the mass, radius, x and y of all the haloes, of which each image takes the next of `counts`."""
-        filled = np.arange(counts.max()) < counts[:, None]
-        table = np.zeros((4, *filled.shape))
-        table[1] = 1
-        for column, values in zip(table, haloes, strict=True):
-            column[filled] = values
+        """Images with `counts` haloes each, filled in by all cores.
+
+        `haloes(images, span)` gives the mass, radius, x and y of the haloes of some consecutive images, which lie
+        at `span` if all the batch's haloes are laid end to end.
+        """
+        table, first = np.zeros((4, len(counts), counts.max())), np.r_[0, counts.cumsum()]
+        step = max(1, _HALOES_PER_CORE * len(counts) // max(1, first[-1]))
+
+        def fill(start: int) -> None:
+            images = slice(start, min(start + step, len(counts)))
+            filled, span = np.arange(table.shape[2]) < counts[images, None], slice(first[start], first[images.stop])
+            table[1, images] = 1
+            for column, values in zip(table[:, images], haloes(images, span), strict=True):
+                column[filled] = values
+
+        map_chunks(fill, range(0, len(counts), step), torch.device("cpu"))
         mass, radius, x, y = torch.from_numpy(table)
         return cls(mass, radius, x, y, mass.new_zeros(len(counts)), profile or NFW())
 

@@ -208,7 +208,8 @@ class Catalogue:
             first, counts, sheet = (_read(file[name], spans) for name in ("first_subhalo", "n_subhaloes", "sheet"))
             theirs = _merged(first.numpy(), (first + counts).numpy())
             table = np.stack([_read(file["subhaloes"][name], theirs) for name in _HALO_COLUMNS])
-        return replace(Subhaloes.unpacked(table, counts.numpy(), self.config.haloes.shape), sheet=sheet)
+        haloes = Subhaloes.ragged(counts.numpy(), lambda _, span: table[:, span], self.config.haloes.shape)
+        return replace(haloes, sheet=sheet)
 
     def _smooth(self, file: h5py.File, spans: list[slice], stamps: bool) -> Scene:
         groups = ["lens", "source", "geometry", *([] if self.config.lens_light == "none" else ["light"])]

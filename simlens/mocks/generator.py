@@ -18,7 +18,8 @@ from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings
 from simlens.mocks.settings import SkySettings as SkySettings
 from simlens.observing.render import Renderer
-from simlens.runtime.seeds import Stream
+from simlens.runtime.errors import InputError
+from simlens.runtime.seeds import Stream, generators
 from simlens.runtime.settings import MAX_IMAGE_SIZE, fields_of, parse
 from simlens.sources.build import load_library
 from simlens.sources.library import SourceLibrary
@@ -70,7 +71,9 @@ class MockGenerator:
     def __call__(self, indices: int | Iterable[int]) -> Mocks:
         """The mocks with these indices, or the first `indices` of them."""
         index = list(range(indices) if isinstance(indices, int) else indices)
-        uniforms = np.stack([np.random.default_rng(self.key(Stream.LENS, i)).random(UNIFORMS) for i in index])
+        if not index or min(index) < 0:
+            raise InputError("Ask for one or more mocks, by indices from 0 up.")
+        uniforms = np.array([random.random(UNIFORMS) for random in generators(self._keys(Stream.LENS, index))])
         config = self.config
         scene, signal_to_noise = draw_lenses(
             self._population,
@@ -87,7 +90,7 @@ class MockGenerator:
             light=None if config.lens_light == "none" else scene.light,
             subhaloes=self._subhaloes(scene, index),
         )
-        seeds = [self.key(Stream.NOISE, i) for i in index]
+        seeds = self._keys(Stream.NOISE, index)
         drawn, smooth = signal_to_noise, scene.with_subhaloes(None)
         if self._reference is None and self._whole is self.renderer:
             observation, scene = self.renderer.observe_at(scene, seeds, drawn)
@@ -98,6 +101,10 @@ class MockGenerator:
             if self._reference is not None:
                 signal_to_noise = self._whole.signal_to_noise(replace(smooth, source=source)).to(drawn)
         return Mocks(torch.tensor(index), observation, scene, signal_to_noise, drawn, self.origin)
+
+    def _keys(self, stream: Stream, index: list[int]) -> list[tuple[int, ...]]:
+        common = tuple(map(int, self.key(stream)))
+        return [(*common, i) for i in index]
 
     def _uncropped(self, renderer: Renderer) -> Renderer:
         """S/N belongs to the whole of the arcs. An image that may crop them has it measured on a wider one."""
@@ -119,13 +126,12 @@ class MockGenerator:
         config = self.config
         if config.subhaloes == "none":
             return None
-        hosts = draw.Host.all_of(scene, self.distances.hubble_constant)
-        pairs = zip((np.random.default_rng(self.key(Stream.SUBHALOES, i)) for i in index), hosts, strict=True)
+        hosts = draw.Host.of(scene, self.distances.hubble_constant)
+        randoms = generators(self._keys(Stream.SUBHALOES, index))
         if config.subhaloes == "training":
-            rows = [draw.draw_training(*pair, config.haloes, config.training) for pair in pairs]
-            return draw.assemble(rows, hosts, config.haloes)
-        rows = [draw.draw_population(*pair, config.haloes, self.mass_function) for pair in pairs]
-        return draw.assemble(rows, hosts, config.haloes, self.mass_function)
+            return draw.draw_training(randoms, hosts, config.haloes, config.training)
+        population = draw.draw_populations(randoms, hosts, config.haloes, self.mass_function)
+        return draw.with_sheet(population, hosts, config.haloes, self.mass_function)
 
 
 def mock_name(config: MockSettings, index: int) -> str:

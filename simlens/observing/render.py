@@ -18,11 +18,13 @@ from simlens.observing.instrument import Instrument, correlated
 from simlens.observing.observation import Observation
 from simlens.observing.psf import convolve, distorted
 from simlens.observing.signal_to_noise import flux_factor, total_signal_to_noise
-from simlens.runtime.devices import choose_device, map_chunks
+from simlens.runtime.devices import batch_size, choose_device, full_precision, map_chunks
 from simlens.runtime.errors import InputError
+from simlens.runtime.seeds import generators
 from simlens.runtime.settings import settings
 
-_RAYS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**25, "meta": 2**25}
+_NOISE_PER_CORE = 2**18
+"""Pixels that one core draws at a time."""
 
 
 @settings
@@ -67,6 +69,7 @@ class Renderer:
         """Whether its images have an exact PSF, uncorrelated noise and no lens galaxy."""
         return self.systematics == Systematics() and not self.keep_lens_light
 
+    @full_precision()
     def image(self, scene: Scene) -> Tensor:
         """[B, H, W] noiseless lensed sources in e⁻/s, after the PSF and without the lens galaxy."""
 
@@ -80,6 +83,7 @@ class Renderer:
         """Noisy observations. `seeds` is one number, one key per image, or None to add no noise."""
         return self.observe_at(scene, seeds)[0]
 
+    @full_precision()
     def observe_at(
         self, scene: Scene, seeds: int | Sequence[Sequence[int]] | None, signal_to_noise: Tensor | None = None
     ) -> tuple[Observation, Scene]:
@@ -87,10 +91,11 @@ class Renderer:
         keys = [(seeds, i) for i in range(len(scene))] if isinstance(seeds, int) else seeds
         if keys is not None and len(keys) != len(scene):
             raise InputError(f"There are {len(keys)} seeds for {len(scene)} scenes.")
+        randoms = None if keys is None else generators(keys)
 
         def render(rows: slice) -> tuple[Observation, Tensor]:
             target = None if signal_to_noise is None else self._upload(signal_to_noise[rows])
-            return self._observe(scene[rows], None if keys is None else keys[rows], target)
+            return self._observe(scene[rows], None if randoms is None else randoms[rows], target)
 
         observations, factors = zip(*map_chunks(render, self._chunks(scene), self.device), strict=True)
         if signal_to_noise is not None:
@@ -98,6 +103,7 @@ class Renderer:
             scene = replace(scene, source=replace(scene.source, flux=flux))
         return Observation.join(observations), scene
 
+    @full_precision()
     def signal_to_noise(self, scene: Scene) -> Tensor:
         """[B] total S/N of the lensed images."""
 
@@ -108,13 +114,17 @@ class Renderer:
         return torch.cat(map_chunks(measure, self._chunks(scene), self.device))
 
     def _upload(self, values: Tensor) -> Tensor:
-        return values.to(self.device, self.dtype, non_blocking=self.device.type != "cpu")
+        dtype = self.dtype if values.is_floating_point() else values.dtype
+        if self.device.type == "cuda" and values.is_cpu and not (values.dtype == dtype and values.is_pinned()):
+            # Only a copy from pinned memory is queued, so that the host draws the next chunk while the GPU renders.
+            values = torch.empty(values.shape, dtype=dtype, pin_memory=True).copy_(values)
+        return values.to(self.device, dtype, non_blocking=self.device.type != "cpu")
 
     def _chunks(self, scene: Scene) -> list[slice]:
         rays = self.grid.height * self.grid.width * self.grid.supersampling**2
-        crowded = scene.subhaloes is not None and scene.subhaloes.x.shape[1] > HEAVIEST
-        rays *= 3 if crowded else 1  # The mesh needs that much more memory.
-        size = max(1, _RAYS_PER_CHUNK[self.device.type] // rays)
+        if scene.subhaloes is not None and (haloes := scene.subhaloes.x.shape[1]) > HEAVIEST:
+            rays = max(3 * rays, 8 * haloes)  # The mesh needs that much more memory.
+        size = max(1, batch_size(self.device, cpu=2**20, gpu=2**27) // rays)
         return [slice(start, start + size) for start in range(0, len(scene), size)]
 
     def _expose(
@@ -122,7 +132,7 @@ class Renderer:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Noiseless lensed source and lens galaxy, and the factor on the source's flux that meets `target`."""
         plan, grid = Plan.of(scene, self.exact), self.grid
-        scene = scene.to(self.device, self.dtype)
+        scene = scene.map(self._upload)
         brightness = ray_tracing.source_brightness(scene.source, grid)
         smooth = ray_tracing.trace_smooth(scene.lens, grid, plan)
         perturbed = ray_tracing.perturb(smooth, scene, grid, plan)
@@ -146,12 +156,12 @@ class Renderer:
         return arcs * factor[:, None, None], galaxy, factor
 
     def _observe(
-        self, scene: Scene, keys: Sequence[Sequence[int]] | None, target: Tensor | None
+        self, scene: Scene, randoms: Sequence[np.random.Generator] | None, target: Tensor | None
     ) -> tuple[Observation, Tensor]:
         stated_psf = true_psf = self.psf
         ripples = None
-        if keys is not None:
-            noise, distortions, shapes = self._draw(keys)
+        if randoms is not None:
+            noise, distortions, shapes = self._draw(randoms)
             if structure := self.systematics.galaxy_structure:
                 ripples = structure * shapes
             variation, error = self.systematics.psf_variation, self.systematics.psf_error
@@ -161,9 +171,9 @@ class Renderer:
                 true_psf = distorted(stated_psf.expand(len(scene), -1, -1), error * distortions[:, 1])
         arcs, galaxy, factor = self._expose(scene, true_psf, target, ripples)
         counts = arcs + galaxy
-        if keys is not None:
+        if randoms is not None:
             counts = counts.addcmul_(noise, self.instrument.variance(counts).sqrt_())
-        geometry = scene.geometry.to(self.device, self.dtype)
+        geometry = scene.geometry.map(self._upload)
         observation = Observation(
             image=counts if self.keep_lens_light else counts - galaxy,
             # From the noisy counts, as for real data: the true variance would give the noiseless image away.
@@ -177,20 +187,25 @@ class Renderer:
         )
         return observation, factor
 
-    def _draw(self, keys: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor]:
+    def _draw(self, randoms: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
         """Unit noise, PSF distortions and galaxy ripples, drawn on the host so that every device gives one mock."""
         correlation = self.systematics.noise_correlation
-        border = 2 if correlation else 0
-        white = np.empty((len(keys), self.grid.height + border, self.grid.width + border), np.float32)
-        distortions, ripples = np.empty((len(keys), 2, 3)), np.empty((len(keys), 2, len(ray_tracing.RIPPLES)))
-        for i, key in enumerate(keys):
-            random = np.random.default_rng(key)
-            distortions[i] = random.uniform(-1, 1, (2, 3))
-            random.standard_normal(dtype=np.float32, out=white[i])
-            ripples[i] = random.uniform(-1, 1, ripples.shape[1:])
-        noise = self._upload(torch.from_numpy(white))
+        height, width = (side + (2 if correlation else 0) for side in (self.grid.height, self.grid.width))
+        white = torch.empty(len(randoms), height, width, dtype=torch.float32, pin_memory=self.device.type == "cuda")
+        pairs, step = list(zip(randoms, white.numpy(), strict=True)), max(1, _NOISE_PER_CORE // (height * width))
+
+        def fill(start: int) -> None:  # NumPy lets other threads run meanwhile.
+            for random, image in pairs[start : start + step]:
+                random.standard_normal(None, np.float32, image)
+
+        distortions = np.array([random.random((2, 3)) for random in randoms])
+        map_chunks(fill, range(0, len(pairs), step), torch.device("cpu"))
+        ripples = np.zeros((len(randoms), 2, len(ray_tracing.RIPPLES)))
+        if self.systematics.galaxy_structure:
+            ripples[:] = [random.random(ripples.shape[1:]) for random in randoms]
+        noise = self._upload(white)
         return (
             correlated(noise, correlation) if correlation else noise,
-            self._upload(torch.from_numpy(distortions)),
-            self._upload(torch.from_numpy(ripples)),
+            self._upload(torch.from_numpy(2 * distortions - 1)),
+            self._upload(torch.from_numpy(2 * ripples - 1)),
         )

@@ -65,11 +65,12 @@ def test_a_population_follows_its_mass_function_and_fills_the_disc():
 
 
 def test_training_draws():
-    random = np.random.default_rng(0)
-    draws = [draw_training(random, HOST, HaloSettings(), TrainingHaloes()) for _ in range(4000)]
-    shares = np.bincount([draw.shape[1] for draw in draws]) / 4000
+    drawn = draw_training(
+        np.random.default_rng(0).spawn(4000), Host.join([HOST] * 4000), HaloSettings(), TrainingHaloes()
+    )
+    shares = np.bincount(drawn.count) / 4000
     np.testing.assert_allclose(shares, [0.5, 0.125, 0.125, 0.125, 0.125], atol=0.025)
-    mass, r_max = np.hstack(draws)[:2]
+    mass, r_max = (column[drawn.mass > 0].numpy() for column in (drawn.mass, drawn.radius))
     v_max = np.sqrt(4.3009e-6 * mass / r_max)
     assert stats.kstest(v_max, stats.loguniform(10, 158).cdf).pvalue > 0.001
     assert stats.kstest(r_max, stats.loguniform(1, 28).cdf).pvalue > 0.001
