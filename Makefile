@@ -8,7 +8,7 @@ UV := "$(TOOLS)/bin/uv"
 # Only wheels are installed, but for two packages of pure Python. So nothing is ever compiled.
 INSTALL := $(UV) pip install --python "$(VENV)/bin/python" --only-binary :all: --no-binary simlens-dm --no-binary lenstronomy
 
-.PHONY: run test lint
+.PHONY: gpu run test lint
 
 run: $(VENV)/.installed
 	$(VENV)/bin/simlens run
@@ -21,6 +21,19 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The tests of DEVICE, then its benchmarks. It installs nothing, and runs a copy that is laid out as an installation is.
+GPU_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/bin/python)),$(PYTHON))
+gpu:
+	rm -rf build/gpu && mkdir -p build/gpu
+	cp -R simlens detector sensitivity inference tests benchmarks docs pyproject.toml build/gpu
+	cp -R conf scripts build/gpu/simlens
+	python=$$($(GPU_PYTHON) -c 'import sys; print(sys.executable)') && cd build/gpu || exit; \
+	export PYTHONPATH="$$PWD$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	workers=$$("$$python" -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8 --dist loadfile); \
+	OMP_NUM_THREADS=1 "$$python" -m pytest $$workers -k $(firstword $(subst :, ,$(DEVICE))) \
+		$$(grep -rlw device tests --include 'test_*.py'); tested=$$?; \
+	"$$python" benchmarks/gpu.py --device $(DEVICE) --out "$(CURDIR)/benchmarks/results/gpu.csv" && exit $$tested
 
 # It starts outside the checkout, where pyenv would insist on a Python that may not be there yet.
 $(VENV)/.created: .python-version

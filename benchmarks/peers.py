@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -129,6 +129,28 @@ def prepare_lenstronomy(scenes: list[PeerScene], noise: bool = True) -> Render:
     return render
 
 
+def _bilinear(source: Any, coordinates: Any) -> Any:
+    from jax.scipy.ndimage import map_coordinates
+
+    return map_coordinates(source, list(coordinates), order=1)
+
+
+def _jax_image(
+    scene: dict[str, Any], x: Any, y: Any, alpha: Any, key: Any, size: int, look_up: Callable, blur: Callable
+) -> Any:
+    """From the deflection `alpha` at rays (x, y). There is no noise without a `key`."""
+    import jax
+    import jax.numpy as jnp
+
+    column = (x - alpha[0] - scene["source_x"]) / scene["source_pixel_scale"]
+    row = (y - alpha[1] - scene["source_y"]) / scene["source_pixel_scale"]
+    samples = look_up(scene["source"], jnp.stack([row, column]) + (len(scene["source"]) - 1) / 2)
+    image = blur(_binned(samples, size), scene["psf"])
+    if key is None:
+        return image
+    return image + _sigma(image, scene["sky_sigma"], scene["exposure"]) * jax.random.normal(key, image.shape)
+
+
 def _prepare_jax(
     scenes: list[PeerScene], noise: bool, smooth: Callable, halo: Callable, look_up: Callable, blur: Callable
 ) -> Render:
@@ -152,15 +174,8 @@ def _prepare_jax(
             return (total[0] + alpha_x, total[1] + alpha_y), None
 
         haloes = [scene[name] for name in _HALO_FIELDS]
-        (alpha_x, alpha_y), _ = jax.lax.scan(add_halo, smooth(x, y, scene), haloes)
-        column = (x - alpha_x - scene["source_x"]) / scene["source_pixel_scale"]
-        row = (y - alpha_y - scene["source_y"]) / scene["source_pixel_scale"]
-        samples = look_up(scene["source"], jnp.stack([row, column]) + (len(scene["source"]) - 1) / 2)
-        image = blur(_binned(samples, size), scene["psf"])
-        if noise:
-            draw = jax.random.normal(jax.random.key(seed), image.shape)
-            image += _sigma(image, scene["sky_sigma"], scene["exposure"]) * draw
-        return image
+        alpha, _ = jax.lax.scan(add_halo, smooth(x, y, scene), haloes)
+        return _jax_image(scene, x, y, alpha, jax.random.key(seed) if noise else None, size, look_up, blur)
 
     columns = _columns(scenes)
     rows = jax.device_put([{name: column[i] for name, column in columns.items()} for i in range(len(scenes))])
@@ -176,7 +191,6 @@ def _prepare_jax(
 
 def prepare_jaxtronomy(scenes: list[PeerScene], noise: bool = True) -> Render:
     """JAXtronomy has no pixelated source, so JAX's own bilinear look-up stands in."""
-    from jax.scipy.ndimage import map_coordinates
     from jaxtronomy.ImSim.Numerics.convolution import PixelKernelConvolution
     from jaxtronomy.LensModel.Profiles.epl import EPLQPhi
     from jaxtronomy.LensModel.Profiles.nfw import NFW
@@ -188,19 +202,13 @@ def prepare_jaxtronomy(scenes: list[PeerScene], noise: bool = True) -> Render:
         shear = Shear.derivatives(x, y, scene["shear_1"], scene["shear_2"])
         return power_law[0] + shear[0], power_law[1] + shear[1]
 
-    def look_up(source: Any, coordinates: Any) -> Any:
-        return map_coordinates(source, list(coordinates), order=1)
-
     blur = PixelKernelConvolution(convolution_type="fft").convolution2d
-    return _prepare_jax(scenes, noise, smooth, NFW.derivatives, look_up, blur)
+    return _prepare_jax(scenes, noise, smooth, NFW.derivatives, _bilinear, blur)
 
 
-def prepare_paltax(scenes: list[PeerScene], noise: bool = True) -> Render:
-    """paltax's profiles, with the dm-pix look-up that its source class wraps and an FFT convolution.
-
-    That class calls `reshape` in a way that JAX has since removed.
-    """
-    import dm_pix
+@cache
+def _paltax() -> tuple[Callable, Callable, Callable]:
+    """paltax's smooth lens and halo, and an FFT convolution."""
     from jax.scipy.signal import fftconvolve
 
     if "paltax" not in sys.modules:  # Skip its __init__, which imports TensorFlow and the training code.
@@ -219,7 +227,71 @@ def prepare_paltax(scenes: list[PeerScene], noise: bool = True) -> Render:
     def blur(image: Any, psf: Any) -> Any:
         return fftconvolve(image, psf, mode="same")
 
-    return _prepare_jax(scenes, noise, smooth, NFW.derivatives, dm_pix.flat_nd_linear_interpolate_constant, blur)
+    return smooth, NFW.derivatives, blur
+
+
+def prepare_paltax(scenes: list[PeerScene], noise: bool = True) -> Render:
+    """paltax's profiles, with the dm-pix look-up that its source class wraps.
+
+    That class calls `reshape` in a way that JAX has since removed.
+    """
+    import dm_pix
+
+    smooth, halo, blur = _paltax()
+    return _prepare_jax(scenes, noise, smooth, halo, dm_pix.flat_nd_linear_interpolate_constant, blur)
+
+
+def batched_paltax(scenes: list[PeerScene], device: str, at_once: int, unroll: int) -> Callable[..., Any]:
+    """paltax under `vmap`, as is best on a GPU. The call gives [B, size, size] on `device`, once they are ready.
+
+    A scan sums the haloes, `at_once` in each step and with `unroll` steps fused. The caller tunes those two.
+    """
+    import jax
+
+    platform, _, number = device.partition(":")
+    size, halo, seeds = scenes[0].size, _paltax()[1], itertools.count()
+    arrays = _columns(scenes), np.array(_unit_rays(size), np.float32)
+    columns, rays = jax.device_put(arrays, jax.devices(platform)[int(number or 0)])
+    haloes = [
+        columns.pop(name).reshape(len(scenes), len(scenes[0].halo_x) // at_once, at_once) for name in _HALO_FIELDS
+    ]
+
+    @jax.jit
+    @partial(jax.vmap, in_axes=(0, 0, None))
+    def halo_sum(haloes: Any, pixel_scale: Any, rays: Any) -> Any:
+        def add(total: Any, some: Any) -> tuple[Any, None]:
+            alpha = jax.vmap(partial(halo, *(rays * pixel_scale)))(*some)
+            return (total[0] + alpha[0].sum(0), total[1] + alpha[1].sum(0)), None
+
+        return jax.lax.scan(add, tuple(jax.numpy.zeros_like(rays)), haloes, unroll=unroll)[0]
+
+    def render(noise: bool = True) -> Any:
+        alpha = halo_sum(haloes, columns["pixel_scale"], rays) if len(scenes[0].halo_x) else None
+        return _paltax_images(size)(columns, rays, alpha, next(seeds) if noise else None).block_until_ready()
+
+    return render
+
+
+@cache
+def _paltax_images(size: int) -> Callable:
+    """All but the haloes. It is a program of its own, since it is slow to compile and every tuning shares it."""
+    import jax
+
+    smooth, _, blur = _paltax()
+
+    def one_image(scene: dict[str, Any], rays: Any, of_haloes: Any, key: Any) -> Any:
+        x, y = rays * scene["pixel_scale"]
+        alpha = smooth(x, y, scene)
+        if of_haloes is not None:
+            alpha = alpha[0] + of_haloes[0], alpha[1] + of_haloes[1]
+        return _jax_image(scene, x, y, alpha, key, size, _bilinear, blur)
+
+    @jax.jit
+    def images(columns: dict[str, Any], rays: Any, of_haloes: Any, seed: int | None) -> Any:
+        keys = None if seed is None else jax.random.split(jax.random.key(seed), len(columns["x"]))
+        return jax.vmap(one_image, (0, None, 0, 0))(columns, rays, of_haloes, keys)
+
+    return images
 
 
 def _caustics_halo_parameters(scale_radius: np.ndarray, alpha_rs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
