@@ -1,4 +1,4 @@
-"""The one place that reads and writes tables: CSV as people save it, ECSV and FITS."""
+"""The one place that reads and writes tables. Every format is read as rows of text, with one set of getters."""
 
 import csv
 import math
@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import lru_cache
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,10 +13,7 @@ import numpy as np
 
 from simlens.runtime.errors import InputError
 from simlens.runtime.storage import atomic, check_format
-
-MAX_TABLE_ROWS = 2_000_000
-MAX_TABLE_BYTES = 512 * 2**20
-_MAX_TITLE_LINES = 100
+from simlens.runtime.table_formats import Record, column_key, records_of
 
 _BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
 _BOOLEANS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
@@ -30,17 +25,10 @@ _FRAGILE_START = re.compile(r"'*[=+\-@#\s]")
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]')
 
 Default = TypeVar("Default")
-_Record = tuple[int, Sequence[str]]
 
 
 class _Required(Enum):
     VALUE = 0
-
-
-@lru_cache(maxsize=1024)
-def column_key(column: str) -> str:
-    """What is left of a column's name without case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_\-#]", "", column).casefold()
 
 
 @dataclass
@@ -59,7 +47,7 @@ class Row:
     _layout: _Layout
     _cells: tuple[str, ...]
     position: int
-    """From 1: the line of a CSV file, or the data row of an ECSV or FITS table."""
+    """From 1: the line of a CSV file, or the data row of a table in another format."""
 
     @property
     def where(self) -> str:
@@ -100,8 +88,11 @@ class Row:
         return _BOOLEANS[cell]
 
     def check_format(self, kind: str, version: int) -> None:
-        """Refuse a row that simlens wrote in another format. Other codes' tables need state none."""
-        check_format(self._layout.path, kind, version, kind, int(self.number("format_version", version)))
+        """Refuse a row that simlens wrote in a later format. Other codes' tables need state none."""
+        stated = float(self.number("format_version", version))
+        if not (stated.is_integer() and stated >= 1):
+            raise self._error("format_version", "which is not a version: those are whole numbers from 1")
+        check_format(self._layout.path, kind, version, kind, int(stated))
 
     def _cell(self, column: str) -> str:
         width = len(self.columns)
@@ -129,11 +120,19 @@ class Row:
         return InputError(f"{self.where}: {column} is {repr(cell) if cell else 'empty'}, {cause}.")
 
 
-def read_table(path: str | Path, required: Sequence[str]) -> list[Row]:
-    """The rows of a CSV, ECSV or FITS table that has the `required` columns."""
+def read_table(
+    path: str | Path, required: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None
+) -> list[Row]:
+    """The rows of a table that has the `required` columns, in any format that `table_formats` knows.
+
+    `aliases` gives other names for required columns. The first that is present stands in for an absent column.
+    """
     path = Path(path)
+    spellings = {
+        column: [column_key(name) for name in (column, *(aliases or {}).get(column, ()))] for column in required
+    }
     try:
-        return _rows(path, *_records(path, required), required)
+        return _rows(path, *records_of(path, list(spellings.values())), spellings)
     except UnicodeDecodeError:
         raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8", ECSV or FITS.') from None
     except OSError as error:
@@ -156,106 +155,21 @@ def write_columns(path: str | Path, columns: Mapping[str, Any], version: int) ->
     write_table(path, names, (dict(zip(names, (*row, version), strict=True)) for row in rows))
 
 
-def _records(path: Path, required: Sequence[str]) -> tuple[Iterator[_Record], str]:
-    """Numbered lists of cells from the header on, and their separator (a comma for typed formats)."""
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES // 2**20} MiB for a table. Split it.")
-    content = path.read_bytes()
-    if content.startswith(b"SIMPLE  =") or path.name.lower().endswith((".fits.gz", ".fit.gz")):
-        return _fits_records(path), ","
-    _check_length(path, max(content.count(b"\n"), content.count(b"\r")) - 1)
-    if b"# %ECSV" in content[:16]:
-        return _ecsv_records(path), ","
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        skipped, separator = _find_header(list(islice(file, _MAX_TITLE_LINES + 1)), required)
-    return _csv_records(path, skipped, separator), separator
-
-
-def _check_length(path: Path, rows: int) -> None:
-    if rows > MAX_TABLE_ROWS:
-        raise InputError(f"{path} has {rows:,} rows, over the limit of {MAX_TABLE_ROWS:,}. Split it.")
-
-
-def _csv_records(path: Path, skipped: int, separator: str) -> Iterator[_Record]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        # The added blank line comes back as a record of its own, unless an open quote swallows it.
-        lines = chain(islice(file, skipped, None), ["\n"])
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        line = skipped + 1
-        for cells in reader:
-            start, line = line, skipped + reader.line_num + 1
-            first = cells[0] if cells else ""
-            is_comment = first.startswith("#") and (not first[1:2].strip("# ") or not any(cells[1:]))
-            if start == skipped + 1 or not is_comment:
-                yield start, cells
-        if cells:
-            raise InputError(f"{path}, row {start}: a double quote is opened and never closed.")
-
-
-def _find_header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str]:
-    """The first line that holds the most required columns, and the separator that splits it best."""
-    wanted = set(map(column_key, required))
-
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
-        index, separator = candidate
-        cells = next(csv.reader([lines[index]], delimiter=separator, skipinitialspace=True))
-        keys = set(map(column_key, cells)) - {""}
-        return len(wanted & keys), bool(keys), -index, len(keys)
-
-    candidates = [(index, separator) for index in range(len(lines)) for separator in ",;\t|"]
-    return max(candidates, key=merit, default=(0, ","))
-
-
-def _ecsv_records(path: Path) -> Iterator[_Record]:
-    from astropy.table import Table  # Slow to import, and CSV does without.
-
-    lines = path.read_text(encoding="utf-8-sig").split("\n")
-    try:
-        return _typed_records(Table.read(lines, format="ascii.ecsv"))
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"Cannot read {path} as ECSV: {error}") from None
-
-
-def _fits_records(path: Path) -> Iterator[_Record]:
-    from astropy.io import fits
-    from astropy.table import Table
-
-    from simlens.runtime.fits_images import open_fits
-
-    with open_fits(path) as extensions:
-        tables = [unit for unit in extensions if type(unit) in (fits.BinTableHDU, fits.TableHDU)]
-        if len(tables) != 1:
-            raise InputError(f"{path} must hold one table, and it holds {len(tables)}.")
-        _check_length(path, tables[0].header["NAXIS2"])
-        if tables[0].size > MAX_TABLE_BYTES:
-            raise InputError(f"{path} unpacks to over {MAX_TABLE_BYTES // 2**20} MiB. Split it.")
-        return _typed_records(Table.read(tables[0]))
-
-
-def _typed_records(table: Any) -> Iterator[_Record]:
-    """An astropy table as text, so that one set of getters serves every format."""
-    columns = [
-        np.where(np.ma.getmaskarray(column), "", np.asarray(column).astype(str)).tolist()
-        if column.ndim == 1
-        else ["an array"] * len(table)
-        for column in table.itercols()
-    ]
-    return enumerate(chain([table.colnames], zip(*columns, strict=True)))
-
-
-def _rows(path: Path, records: Iterator[_Record], separator: str, required: Sequence[str]) -> list[Row]:
+def _rows(path: Path, records: Iterator[Record], separator: str, spellings: Mapping[str, Sequence[str]]) -> list[Row]:
     typed_header = next(records, (0, []))[1]
     header = tuple(cell.strip() for cell in typed_header)
     keys = [column_key(column) for column in header]
-    if missing := [column for column in required if column_key(column) not in keys]:
+    found = {column: next((key for key in names if key in keys), None) for column, names in spellings.items()}
+    if missing := [column for column, key in found.items() if key is None]:
         raise InputError(
             f"{path} has no column {', '.join(missing)}. Its header reads {', '.join(header)[:200]!r}. "
-            f"It needs {', '.join(required)}, separated by commas, semicolons or tabs."
+            f"It needs {', '.join(spellings)}."
         )
     layout = _Layout(path, header, {key: index for index, key in enumerate(keys) if key})
     for index, key in enumerate(keys):
         if key and layout.positions[key] != index:
             raise InputError(f"{path} has two columns named {header[index]}. Remove or rename one.")
+    layout.positions |= {column_key(column): layout.positions[key] for column, key in found.items() if key}
     rows, has_commas = [], False
     for position, cells in records:
         joined = "".join(cells)

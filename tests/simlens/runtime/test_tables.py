@@ -7,7 +7,7 @@ from astropy.table import MaskedColumn, Table
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from simlens.runtime import tables
+from simlens.runtime import table_formats
 from simlens.runtime.errors import InputError
 from simlens.runtime.tables import read_table, write_table
 
@@ -48,10 +48,47 @@ def values(rows):
         'My lenses, 2" apart\n\n' + CLEAN,
         "# " + CLEAN + "# dropped,0.5,true\n#end\n",
         CLEAN.replace("1e5", "name,z_lens,detected\n1e5"),
+        CLEAN.replace(",", " "),
+        CLEAN.replace(",", " \t  ").replace("\n", "\r\n"),
+        "My lenses, by name\n\n# " + CLEAN.replace(",", " ") + "# dropped 0.5 true\n",
+        "#\n" * 200 + CLEAN.replace("detected\n", "detected\n ,mag, \n----,---,-\n").replace(",", "\t"),
+        "|name|z_lens|detected|\n|:--|---|---|\n|0001|0.25|true|\n|1e5|1.125|false|\n",
     ],
 )
 def test_tables_as_people_save_them(read, content):
     assert values(read(content, ["name", "z_lens"])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["votable", *(f"ascii.{name}" for name in ("ipac", "mrt", "basic", "commented_header", "fixed_width_two_line"))],
+)
+def test_formats_of_astronomy_whatever_the_suffix(tmp_path, form):
+    rows = [("0001", 0.25, "true"), ("SDSS J1", 1.125, "false")]
+    table = Table(rows=rows, names=["name", "z_lens", "detected"])
+    table["mass"] = MaskedColumn([0.5, 0], mask=[False, True], unit="solMass")
+    table.write(tmp_path / "t.txt", format=form)
+    loaded = read_table(tmp_path / "t.txt", ["name", "z_lens"])
+    assert values(loaded) == [("0001", 0.25, True), ("SDSS J1", 1.125, False)]
+    assert [row.number("mass", None) for row in loaded] == [0.5, None]
+
+
+def test_a_row_above_dashes_is_not_taken_for_units(read):
+    assert read("name,z_lens\na,0.2\n---,---\n")[0].text("name") == "a"
+
+
+@pytest.mark.parametrize("version", ["inf", "-inf", "0", "-1", "1.5", "one"])
+def test_a_nonsensical_version_is_named(read, version):
+    with pytest.raises(InputError, match=f"row 2: format_version is '{version}'"):
+        read(f"name,format_version\na,{version}\n")[0].check_format("table", 2)
+
+
+def test_only_a_later_version_is_refused(read):
+    *known, later = read("name,format_version\na,1\nb,2.0\nc,\nd,3\n")
+    for row in known:
+        row.check_format("table", 2)
+    with pytest.raises(InputError, match="format 3"):
+        later.check_format("table", 2)
 
 
 @pytest.mark.parametrize("suffix", ["ecsv", "fits", "fits.gz"])
@@ -75,6 +112,9 @@ def test_typed_formats(tmp_path, suffix):
         (CLEAN.replace("1e5", "é").encode("cp1252"), "not UTF-8"),
         (gzip.compress(CLEAN.encode()), "not UTF-8"),
         ("# %ECSV 1.0\nname\n", "as ECSV"),
+        ("<?xml version='1.0'?><VOTABLE><RESOURCE>", "as VOTable"),
+        ("Byte-by-byte Description\n", "as MRT"),
+        ("name z_lens\nSDSS J1 0.2\n", "separated by spaces"),
         ("SIMPLE  = broken", "as FITS"),
         (CLEAN.replace("0001", '"0001'), "row 2: a double quote"),
         ("Title\n\n" + CLEAN.replace("1.125", "high"), "row 5: z_lens is 'high', which is not a number"),
@@ -108,11 +148,11 @@ def test_defaults(read):
 
 
 def test_limits(read, tmp_path):
-    assert tables.MAX_TABLE_ROWS >= 1_000_000
+    assert table_formats.MAX_TABLE_ROWS >= 1_000_000
     with pytest.raises(InputError, match="over the limit of 2,000,000"):
-        read("name\n" + "a\n" * (tables.MAX_TABLE_ROWS + 1))
+        read("name\n" + "a\n" * (table_formats.MAX_TABLE_ROWS + 1))
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(tables.MAX_TABLE_BYTES + 1)
+        file.truncate(table_formats.MAX_TABLE_BYTES + 1)
     with pytest.raises(InputError, match="512 MiB"):
         read_table(tmp_path / "huge.csv", ["name"])
 
