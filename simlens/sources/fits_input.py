@@ -12,6 +12,7 @@ import numpy as np
 from astropy.io import fits
 
 from simlens.runtime.errors import InputError
+from simlens.runtime.plane_names import is_sky
 from simlens.sources.fits_stamps import stamp_cutout
 from simlens.sources.mosaic import mosaic_cutouts
 from simlens.sources.stamp import Cutout
@@ -19,21 +20,22 @@ from simlens.sources.stamp import Cutout
 Kind = Literal["auto", "stamps", "mosaic"]
 
 FITS_SUFFIX = re.compile(r"\.(fits|fit|fts)(\.gz|\.fz)?$", re.IGNORECASE)
-NOT_SKY = re.compile(r"(ERR|ERROR|RMS|SIGMA|NOISE|VAR|IVAR|WHT|WEIGHT|DQ|CTX|CON|MASK|SEG|PSF)")
 # With kind="auto", an image is a mosaic when either side is longer than this.
 LARGEST_AUTOMATIC_STAMP = 512
 LARGEST_SIDE = {"stamp": 2048, "mosaic": 25_000}
 
 
 def fits_files(path: Path) -> list[Path]:
-    """The file itself, or the FITS files directly inside a folder."""
+    """The file itself, or the FITS files directly inside a folder, less those named as weight maps and the like."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    if files := sorted(file for file in path.glob("[!.]*") if FITS_SUFFIX.search(file.name)):
-        return files
-    raise InputError(f"The folder {path} holds no FITS files.")
+    files = sorted(file for file in path.glob("[!.]*") if FITS_SUFFIX.search(file.name))
+    # Only the last word counts: exp_disc.fits shows a galaxy, and disc_exp.fits its exposure time.
+    if pictures := [file for file in files if is_sky(re.split(r"[_.\- ]", file_stem(file))[-1])]:
+        return pictures
+    raise InputError(f"The folder {path} holds no FITS files of the sky.")
 
 
 def file_stem(path: Path) -> str:
@@ -50,7 +52,7 @@ def read_cutouts(path: Path, kind: Kind = "auto") -> Iterator[Cutout]:
     try:
         with fits.open(path, memmap=False) as file:
             for index, hdu in enumerate(file):
-                if hdu.is_image and len(hdu.shape) >= 2 and not NOT_SKY.fullmatch(hdu.name.upper()):
+                if hdu.is_image and len(hdu.shape) >= 2 and is_sky(hdu.name):
                     label = f"{hdu.name}{index}" if hdu.name in labels or not hdu.name else hdu.name
                     labels.add(label)
                     yield from _image_cutouts(f"{stem}/{label}", hdu.section, kind, f"{path}[{label}]")

@@ -38,7 +38,7 @@ def segments(smooth: np.ndarray, threshold: float | np.ndarray) -> Iterator[tupl
     if np.bincount(parts.ravel())[1:].max(initial=0) < MINIMUM_AREA:
         return
     found = detect_sources(smooth, threshold, MINIMUM_AREA)
-    labels = deblend_sources(smooth, found, MINIMUM_AREA, contrast=DEBLEND_CONTRAST, progress_bar=False).data
+    labels = deblend_sources(smooth, found, MINIMUM_AREA, contrast=DEBLEND_CONTRAST, contrast_method="basin").data
     labels = _rejoin_clumps(smooth, labels)
     for label, tight in enumerate(ndimage.find_objects(labels), start=1):
         box = tuple(slice(max(side.start - MARGIN, 0), side.stop + MARGIN) for side in tight)

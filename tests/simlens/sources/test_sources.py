@@ -16,7 +16,7 @@ from scipy import ndimage
 from simlens.runtime.errors import InputError
 from simlens.sources.build import build_library, builtin_library, load_library
 from simlens.sources.denoise import denoise, fine_noise
-from simlens.sources.fits_input import read_cutouts
+from simlens.sources.fits_input import fits_files, read_cutouts
 from simlens.sources.fits_stamps import stamp_cutout
 from simlens.sources.mosaic import mosaic_cutouts
 from simlens.sources.stamp import make_galaxy, resample
@@ -198,6 +198,17 @@ def test_mosaic_yields_each_clean_galaxy_once(tmp_path):
     tiled = filter(None, map(make_galaxy, mosaic_cutouts("field/PRIMARY-", image[:400], tile=300)))
     assert sorted(galaxy.name for galaxy in tiled) == expected
     assert len(galaxies_in(tmp_path / "field.fits", "stamps")) == 1
+
+
+def test_only_planes_and_files_of_the_sky_are_read(tmp_path):
+    image = blob((61, 61), 30, 30, 5) + noise((61, 61))
+    sky = ["SCI", "SCI_BKG", "GAL_12", "VIS_BGSUB"]
+    other = ["VAR_POISSON", "VAR_RNOISE", "VARIANCE", "WGT", "AREA", "UNCERT", "VIS_RMS", "SEGMAP", "ERR2", "FLG"]
+    units = [fits.ImageHDU(image, name=name) for name in sky + other]
+    fits.HDUList([fits.PrimaryHDU(), *units]).writeto(tmp_path / "exp_disc.fits")
+    fits.writeto(tmp_path / "field_wht.fits", image)
+    (file,) = fits_files(tmp_path)
+    assert [cutout.name for cutout in read_cutouts(file)] == [f"exp_disc/{name}" for name in sky]
 
 
 def test_real_stamps(real_data):
