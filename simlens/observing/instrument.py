@@ -1,6 +1,7 @@
 """A telescope and camera: pixels, PSF and noise. Presets are YAML files, and so is a user's own."""
 
 import math
+import re
 from dataclasses import replace
 from functools import cached_property
 from importlib import resources
@@ -10,49 +11,69 @@ from typing import Annotated
 import numpy as np
 import torch
 import yaml
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from simlens.lensing.grid import Grid
 from simlens.observing.psf import checked_psf, telescope_psf
 from simlens.runtime.errors import InputError
-from simlens.runtime.settings import MAX_IMAGE_SIZE, NonNegative, PathText, Positive, parse, settings
+from simlens.runtime.settings import MAX_IMAGE_SIZE, PathText, parse, settings
 
 Side = Annotated[int, Field(ge=8, le=MAX_IMAGE_SIZE)]
 
 
+def _within(low: float, high: float, unit: str) -> AfterValidator:
+    """Limits that admit any real telescope, and refuse a value in another unit."""
+
+    def check(value: float) -> float:
+        if not low <= value <= high:
+            raise ValueError(f"{value:g} is not between {low:g} and {high:g} {unit}")
+        return value
+
+    return AfterValidator(check)
+
+
+Wavelength = Annotated[float, _within(0.1, 30, "microns")]
+
+
 @settings
 class Optics:
-    """What `simlens.observing.psf.telescope_psf` needs to model a PSF."""
+    """A model PSF: the diffraction pattern of an obscured aperture, blurred by a Gaussian."""
 
-    diameter: Positive
+    diameter: Annotated[float, _within(0.05, 100, "metres")]
+    """Of the aperture, in metres."""
     obscuration: Annotated[float, Field(ge=0, lt=1)]
-    wavelength: Positive
-    blur: NonNegative
+    """The diameter of the central obstruction, as a fraction of the aperture's."""
+    wavelength: Wavelength
+    """Microns. The pattern is averaged over ±15% of it."""
+    blur: Annotated[float, _within(0, 5, "arcsec")]
+    """The FWHM, in arcsec, of the Gaussian that stands for seeing, jitter, charge diffusion and resampling."""
     size: Annotated[int, Field(ge=1, le=255)] = 21
+    """Pixels on a side of the kernel; odd."""
 
 
 @settings
 class Instrument:
-    """Images are in e⁻/s per pixel."""
+    """A telescope and camera, whose images are in e⁻/s per pixel. `load_instrument` reads one from YAML."""
 
-    pixel_scale: Positive
+    pixel_scale: Annotated[float, _within(1e-4, 2, "arcsec")]
     """Arcsec."""
     size: Side | tuple[Side, Side]
     """Pixels on a side, or (height, width)."""
-    exposure: Positive
+    exposure: Annotated[float, _within(0.01, 1e12, "seconds")]
     """Seconds in all."""
-    zero_point: float
+    zero_point: Annotated[float, _within(0, 50, "AB magnitudes")]
     """The AB magnitude that gives 1 e⁻/s."""
-    sky: float | None
+    sky: Annotated[float, _within(5, 100, "AB magnitudes per arcsec²")] | None
     """AB magnitudes per arcsec²; None for no sky."""
-    read_noise: NonNegative
+    read_noise: Annotated[float, _within(0, 1e5, "electrons")]
     """e⁻ per pixel, over all reads together."""
     psf: Optics | PathText | tuple[tuple[float, ...], ...]
-    """A model, a FITS file or rows of values; the last two at the pixel scale."""
-    wavelength: Positive = 0.8
+    """A model; a FITS file, which is centred and binned if need be; or rows of values, which are used as given."""
+    wavelength: Wavelength = 0.8
     """Microns; sets the colour correction of the lens galaxy."""
     supersampling: Annotated[int, Field(ge=1, le=8)] = 2
+    """Rays per pixel, along each axis."""
 
     def __post_init__(self) -> None:
         if self.background_variance == 0:
@@ -60,6 +81,7 @@ class Instrument:
 
     @property
     def grid(self) -> Grid:
+        """The pixels of an image."""
         height, width = (self.size, self.size) if isinstance(self.size, int) else self.size
         return Grid(height, width, self.pixel_scale, self.supersampling)
 
@@ -79,9 +101,11 @@ class Instrument:
             return checked_psf(pattern, "psf.size")
         if not isinstance(self.psf, str):
             return checked_psf(np.array(self.psf), "psf")
+        from simlens.observing.psf_file import oversampling, resampled_psf  # astropy is slow to import.
         from simlens.runtime.fits_images import read_image
 
-        return checked_psf(read_image(Path(self.psf))[0], self.psf)
+        pixels, header = read_image(Path(self.psf))
+        return resampled_psf(pixels, oversampling(header, self.pixel_scale, self.psf) or 1, self.psf)
 
     @property
     def background_variance(self) -> float:
@@ -95,21 +119,50 @@ class Instrument:
 
 
 def load_instrument(name: str | Path = "hst_acs") -> Instrument:
-    """A preset by name, or a YAML file. A PSF file named there is relative to the YAML file."""
+    """Read the preset `hst_acs` or `euclid_vis`, or a YAML file with the fields of `Instrument`.
+
+    A PSF file named there is relative to the YAML file. A missing, unknown, repeated or implausible key raises
+    an `InputError` that names it.
+    """
     presets = {Path(file.name).stem: file for file in (resources.files("simlens.conf") / "instruments").iterdir()}
     file = presets.get(str(name), Path(name))
     if not file.is_file():
         raise InputError(f"instrument={name} is neither a file nor one of {', '.join(sorted(presets))}.")
     try:
+        _check_spelling(yaml.compose(file.read_bytes(), yaml.SafeLoader), f"{name}: ")
         values = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{name} is not valid YAML: {error}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise InputError(f"{name} must hold lines of the form `key: value`.")
+    if isinstance(values.get("psf"), dict):
+        values["psf"] = parse(Optics, {str(key): value for key, value in values["psf"].items()}, f"{name}: psf.")
     instrument = parse(Instrument, {str(key): value for key, value in values.items()}, f"{name}: ")
     if isinstance(instrument.psf, str):
         return replace(instrument, psf=str(Path(name).parent / instrument.psf))
     return instrument
+
+
+def _check_spelling(node: yaml.Node | None, origin: str, key: str = "") -> None:
+    """Refuse what YAML would read, in silence, as something that the writer did not mean."""
+    if isinstance(node, yaml.MappingNode):
+        keys = [f"{key}.{name.value}".removeprefix(".") for name, _ in node.value]
+        for inner, (_, value) in zip(keys, node.value, strict=True):
+            if keys.count(inner) > 1:
+                raise InputError(f"{origin}{inner} is given twice. Remove one.")
+            _check_spelling(value, origin, inner)
+    elif isinstance(node, yaml.SequenceNode):
+        for value in node.value:
+            _check_spelling(value, origin, key)
+    elif isinstance(node, yaml.ScalarNode) and key:
+        kind = node.tag.rpartition(":")[2]
+        if not node.value:
+            raise InputError(f"{origin}{key} has no value.")
+        if kind == "bool" or (kind in ("int", "float") and re.search(r"^[+-]?0[\d_]+$|:", node.value)):
+            raise InputError(
+                f"{origin}{key} is {node.value}, which YAML reads as {yaml.safe_load(node.value)}. "
+                "Write a plain number, with no leading zero."
+            )
 
 
 def nearest_preset(instrument: Instrument) -> str:
