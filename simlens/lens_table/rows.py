@@ -15,27 +15,32 @@ import numpy as np
 import torch
 from astropy.io import fits
 
+from simlens.lens_table.cutout import Cutout
+from simlens.lens_table.planes import Location, Plane, Planes
 from simlens.lens_table.sky import celestial_wcs, pixel_scale_of, sky_axes_of
 from simlens.observing.observation import Observation
-from simlens.observing.psf import checked_psf
 from simlens.runtime.errors import InputError
-from simlens.runtime.fits_images import image_names, read_image
-from simlens.runtime.tables import Row, column_key, read_table
+from simlens.runtime.fits_images import read_image
+from simlens.runtime.plane_names import NOISE
+from simlens.runtime.table_formats import column_key
+from simlens.runtime.tables import Row, read_table
 
 if TYPE_CHECKING:
     from astropy.wcs import WCS
 
 REQUIRED_COLUMNS = ("name", "file", "z_lens", "z_source")
 OPTIONAL_COLUMNS = (
-    *("band", "noise", "noise_kind", "psf", "mask", "pixel_scale", "lens_light"),
+    *("band", "noise", "noise_kind", "psf", "mask", "dq", "pixel_scale", "lens_light"),
     *("r_eff_kpc", "log_stellar_mass", "satellite_x_pixel", "satellite_y_pixel"),
     *("einstein_radius", "lens_x_pixel", "lens_y_pixel"),
 )
-_NOISE_NAMES = {
-    "sigma": ("ERR", "ERROR", "SIGMA", "SIG", "RMS", "STD"),
-    "variance": ("VAR", "VARIANCE"),
-    "weight": ("WHT", "WEIGHT", "WGT", "IVAR", "INVVAR", "IVM"),
+_ALIASES = {
+    "name": ("lens_name", "lens_id", "lens", "object", "object_id", "target", "system", "id"),
+    "file": ("file_name", "path", "image", "image_file", "cutout", "fits"),
+    "z_lens": ("zl", "zd", "z_deflector", "z_fg", "lens_z", "lens_redshift", "redshift_lens"),
+    "z_source": ("zs", "z_src", "z_bg", "source_z", "source_redshift", "redshift_source"),
 }
+_FILE_COLUMNS = ("file", "noise", "psf", "mask", "dq")
 _RANGES = {
     "z_lens": (0, 20),
     "z_source": (0, 20),
@@ -44,31 +49,18 @@ _RANGES = {
     "r_eff_kpc": (0, 1000),
     "log_stellar_mass": (5, 15),
 }
-_SIGMA_SPAN = 1e4
-"""A sigma this many times above or below the sky's is a flag, not a measurement."""
-
-
-@dataclass(frozen=True)
-class _Plane:
-    """An image and where it came from."""
-
-    pixels: np.ndarray
-    header: fits.Header
-    path: Path
-
-    @property
-    def extension(self) -> str:
-        return str(self.header.get("EXTNAME", ""))
-
-    def __str__(self) -> str:
-        return f"{self.path}[{self.extension}]" if self.extension else str(self.path)
 
 
 @dataclass(frozen=True, slots=True)
 class LensRow:
-    """One image of one lens. `name`, `band`, `where` and `files` never raise; `load` reports any fault."""
+    """One row of a lens table: one image of one lens, which `load` reads.
+
+    `name`, `band`, `where`, `title`, `files`, `wcs` and `sky_axes` never raise, so they can describe a faulty row.
+    The other properties raise `InputError` for a bad cell, and are None for an empty one.
+    """
 
     name: str
+    """The lens's name, which its images in other bands share."""
     band: str
     """Empty where the table gives none."""
     _row: Row
@@ -77,25 +69,28 @@ class LensRow:
 
     @property
     def where(self) -> str:
+        """The table's path and the row's number, for messages."""
         return self._row.where
 
     @property
     def title(self) -> str:
+        """The name and the band."""
         return f"{self.name} {self.band}".strip()
 
     @property
     def files(self) -> tuple[Path, ...]:
         """The files that `load` reads, less any that do not exist."""
-        named = [self._location(column) for column in ("file", "noise", "psf", "mask")]
-        paths = dict.fromkeys(location[0] for location in named if location)
+        paths = dict.fromkeys(location.path for location in self._locations().values())
         return tuple(filter(os.path.isfile, paths))
 
     @property
     def r_eff_kpc(self) -> float | None:
+        """The lens galaxy's effective radius, in kpc."""
         return self._optional("r_eff_kpc")
 
     @property
     def log_stellar_mass(self) -> float | None:
+        """log10 of the lens galaxy's stellar mass in M☉."""
         return self._optional("log_stellar_mass")
 
     @property
@@ -105,12 +100,12 @@ class LensRow:
 
     @property
     def lens_pixel(self) -> tuple[float, float] | None:
-        """A starting value for the lens's centre."""
+        """The 0-based (x, y) at which to start looking for the lens's centre."""
         return self._position("lens")
 
     @property
     def einstein_radius(self) -> float | None:
-        """A starting value, in arcsec."""
+        """A starting value for the Einstein radius, in arcsec."""
         return self._optional("einstein_radius")
 
     @property
@@ -126,7 +121,7 @@ class LensRow:
         return None if header is None else sky_axes_of(header)
 
     def _header(self) -> fits.Header | None:
-        location = self._location("file")
+        location = self._locations().get("file")
         with suppress(InputError):
             return read_image(*location)[1] if location else None
         return None
@@ -138,32 +133,33 @@ class LensRow:
         return self._row.number(columns[0]), self._row.number(columns[1])
 
     def load(self) -> Observation:
-        """A float32 batch of one on the CPU. Once this has passed, no property raises."""
+        """Read the row's files into an `Observation`: a float32 batch of one, on the CPU.
+
+        Bad pixels are masked, and the PSF is centred and brought to the image's pixels. Any fault raises an
+        `InputError` that names the row, the file and the cause. Once this has passed, no property raises.
+        """
         for column in REQUIRED_COLUMNS:
             self._row.text(column)
-        _ = self.r_eff_kpc, self.log_stellar_mass, self.satellite_pixel, self.lens_pixel, self.einstein_radius
+        _ = self.r_eff_kpc, self.log_stellar_mass, self.satellite_pixel
+        lens_pixel, einstein_radius = self.lens_pixel, self.einstein_radius
         if self._repeats is not None:
             raise InputError(f"{self.where}: it has the same name and band as row {self._repeats}.")
         z_lens, z_source = self._number("z_lens"), self._number("z_source")
         if z_source <= z_lens:
             raise InputError(f"{self.where}: z_source ({z_source:g}) must exceed z_lens ({z_lens:g}).")
         has_lens_light = self._choice("lens_light", ("present", "subtracted")) != "subtracted"
-        noise_kind, pixel_scale = (
-            self._choice("noise_kind", tuple(_NOISE_NAMES)),
-            self._optional("pixel_scale"),
-        )
+        noise_kind, pixel_scale = self._choice("noise_kind", tuple(NOISE)), self._optional("pixel_scale")
         try:
-            image, noise, psf, mask = self._planes(noise_kind)
-            pixel_scale = pixel_scale or _header_scale(image)
-            pixels, sigma, ignored = _cleaned(image, noise, noise_kind or _noise_kind(noise), mask)
-            kernel = checked_psf(psf.pixels, str(psf))
+            planes = Planes.read(self._locations(), noise_kind, self._uses_flags)
+            pixel_scale = pixel_scale or _header_scale(planes.image)
+            cutout = Cutout.of(planes, pixel_scale, lens_pixel, einstein_radius)
         except InputError as error:
             raise InputError(f"{self.where}: {error}") from None
         return Observation(
-            image=torch.from_numpy(pixels).float()[None],
-            noise=torch.from_numpy(sigma).float()[None],
-            psf=kernel[None],
-            mask=torch.from_numpy(ignored)[None],
+            image=torch.from_numpy(cutout.image).float()[None],
+            noise=torch.from_numpy(cutout.sigma).float()[None],
+            psf=cutout.psf[None],
+            mask=torch.from_numpy(cutout.mask)[None],
             pixel_scale=torch.tensor([pixel_scale], dtype=torch.float32),
             z_lens=torch.tensor([z_lens], dtype=torch.float32),
             z_source=torch.tensor([z_source], dtype=torch.float32),
@@ -186,47 +182,30 @@ class LensRow:
             raise InputError(f"{self.where}: {column} is {cell!r}, and must be {' or '.join(choices)}.")
         return cell.lower()
 
-    def _location(self, column: str) -> tuple[Path, str | None] | None:
-        """The path and extension in a cell such as `cutouts/a.fits[WHT]`."""
-        cell = self._row.label(column).replace("\\", "/")
-        if not cell:
-            return None
-        bracketed = re.fullmatch(r"(.+)\[(\w+)\]", cell)
-        name, extension = bracketed.groups() if bracketed else (cell, None)
-        return self._folder / os.path.expanduser(name), extension  # noqa: PTH111  Path's version can raise.
+    @property
+    def _uses_flags(self) -> bool:
+        return self._row.label("dq").lower() != "none"
 
-    def _planes(self, noise_kind: str) -> tuple[_Plane, _Plane, _Plane, _Plane | None]:
-        """The image, noise map, PSF and mask."""
-        main_location = self._location("file")
-        assert main_location is not None
-        main = main_location[0]
-        image, in_main = _Plane(*read_image(*main_location), main), image_names(main)
-
-        def find(column: str, usual: Sequence[str]) -> _Plane | None:
-            path, extension = self._location(column) or (main, None)
-            present = in_main if path == main else image_names(path)
-            extension = extension or next((name for name in usual if name in present), None)
-            if extension is None and path == main:
-                if column == "mask" and not self._location(column):
-                    return None
-                raise InputError(
-                    f"{main} has no {usual[0]} extension, only {', '.join(present)}. "
-                    f"Name a file, or file[extension], in the {column} column."
-                )
-            return _Plane(*read_image(path, extension), path)
-
-        noise_names = [*_NOISE_NAMES.get(noise_kind, ()), *sum(_NOISE_NAMES.values(), ()), "NOISE"]
-        noise, psf, mask = find("noise", noise_names), find("psf", ["PSF"]), find("mask", ["MASK"])
-        assert noise is not None and psf is not None
-        for plane in (noise, mask):
-            if plane is not None and plane.pixels.shape != image.pixels.shape:
-                raise InputError(f"{plane} has shape {plane.pixels.shape}, but {image} has {image.pixels.shape}.")
-        return image, noise, psf, mask
+    def _locations(self) -> dict[str, Location]:
+        """The path and extension in each cell such as `cutouts/a.fits[WHT]`, by column."""
+        locations = {}
+        for column in _FILE_COLUMNS:
+            cell = self._row.label(column).replace("\\", "/")
+            if cell and (column != "dq" or self._uses_flags):
+                bracketed = re.fullmatch(r"(.+)\[(\w+)\]", cell)
+                name, extension = bracketed.groups() if bracketed else (cell, None)
+                path = self._folder / os.path.expanduser(name)  # noqa: PTH111  Path's version can raise.
+                locations[column] = Location(path, extension)
+        return locations
 
 
 def read_lens_table(path: str | Path) -> list[LensRow]:
-    """Every row of a lens table, faulty ones included. No image is opened until `LensRow.load`."""
-    rows = read_table(path, REQUIRED_COLUMNS)
+    """Read a table that lists FITS cutouts, with the columns `name`, `file`, `z_lens` and `z_source` at least.
+
+    Every row is returned, faulty ones included, and no image is opened until `LensRow.load`. A table that cannot
+    be read, lacks one of those columns or has no rows raises `InputError`.
+    """
+    rows = read_table(path, REQUIRED_COLUMNS, _ALIASES)
     if not rows:
         raise InputError(f"{path} has a header but no lenses.")
     _warn_of_near_misses(path, rows[0].columns)
@@ -258,44 +237,10 @@ def _warn_of_near_misses(path: str | Path, columns: Sequence[str]) -> None:
                 logging.getLogger(__name__).warning(f"{path}: {column} is ignored. Did you mean {optional}?")
 
 
-def _header_scale(image: _Plane) -> float:
+def _header_scale(image: Plane) -> float:
     scale = pixel_scale_of(image.header, str(image))
     low, high = _RANGES["pixel_scale"]
     if scale is None or not low < scale < high:
         found = "no WCS" if scale is None else f"a WCS with pixels of {scale:g}″"
         raise InputError(f"{image} has {found}. Give the pixel_scale column, in arcsec.")
     return scale
-
-
-def _noise_kind(noise: _Plane) -> str:
-    """What the extension's name, or else the file's name, says that a noise map is. Sigma by default."""
-    for name in (noise.extension, noise.path.name):
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).upper()
-        joined = re.sub(r"INV(ERSE)?[\W_]*VAR(IANCE)?", " IVAR ", spaced)
-        words = {word.removesuffix("MAP") for word in re.findall("[A-Z]+", joined)}
-        words |= {word.removesuffix("S") for word in words}
-        kinds = [kind for kind, names in _NOISE_NAMES.items() if words.intersection(names)]
-        if len(kinds) > 1:
-            raise InputError(f"{noise} could be {' or '.join(kinds)}. Say which in the noise_kind column.")
-        if kinds or name.upper() == "NOISE":
-            return kinds[0] if kinds else "sigma"
-    return "sigma"
-
-
-def _cleaned(image: _Plane, noise: _Plane, kind: str, mask: _Plane | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The image, sigma and mask, with stand-ins in bad pixels and in a unit whose square fits float32."""
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        sigma = noise.pixels ** {"sigma": 1, "variance": 0.5, "weight": -0.5}[kind]
-    good = np.isfinite(image.pixels) & np.isfinite(sigma) & (sigma > 0)
-    if good.any():
-        sky = np.percentile(sigma[good], 1)  # Not the median: flags may cover most of the image.
-        good &= (sigma > sky / _SIGMA_SPAN) & (sigma < sky * _SIGMA_SPAN)
-        good &= np.abs(image.pixels) < sky * _SIGMA_SPAN**3
-    if not good.any():
-        raise InputError(f"no pixel has both a finite value in {image} and a positive {kind} in {noise}.")
-    ignored = ~good if mask is None else ~good | (mask.pixels != 0)
-    if ignored.all():
-        raise InputError(f"{mask} excludes every usable pixel. In a mask, 0 keeps a pixel.")
-    typical = np.median(sigma[good])
-    unit = 1.0 if 1e-6 < typical < 1e6 else 2.0 ** round(math.log2(typical))
-    return np.where(good, image.pixels, 0) / unit, np.where(good, sigma, typical) / unit, ignored

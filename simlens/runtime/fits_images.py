@@ -1,5 +1,7 @@
 """Images from FITS files, whatever their byte order, scaling, compression or layout."""
 
+import gzip
+import os
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 
 from simlens.runtime.errors import InputError
+from simlens.runtime.plane_names import is_sky
 from simlens.runtime.settings import MAX_IMAGE_SIZE
 
 _DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, zlib.error, fits.VerifyError, AstropyWarning)
@@ -23,6 +26,10 @@ def open_fits(path: str | Path) -> Iterator[fits.HDUList]:
         with warnings.catch_warnings(), Path(path).open("rb") as file:
             warnings.simplefilter("ignore", AstropyWarning)
             warnings.filterwarnings("error", "File may have been truncated|Error validating header")
+            if file.read(2) == b"\x1f\x8b":  # astropy takes a gzip stream that breaks off for the file's end.
+                with gzip.open(path) as unpacked:
+                    unpacked.seek(0, os.SEEK_END)
+            file.seek(0)
             with fits.open(file, memmap=False, uint=False) as extensions:
                 yield extensions
     except InputError:
@@ -40,20 +47,24 @@ def image_names(path: str | Path) -> list[str]:
         return list(_images(extensions).values())
 
 
-def read_image(path: str | Path, extension: str | None = None) -> tuple[np.ndarray, fits.Header]:
+def read_image(
+    path: str | Path, extension: str | None = None, version: int | None = None
+) -> tuple[np.ndarray, fits.Header]:
     """A 2-D native float64 array, with NaN for blank pixels, and its header.
 
-    `extension` is a name in any case, or a number. The default is SCI, or else the file's first image.
+    `extension` is a name in any case, or a number. The default is SCI, or else the file's first image of
+    the sky, or else its first image. Among extensions of one name, the one whose EXTVER is `version` is read.
     """
     with open_fits(path) as extensions:
         images = _images(extensions)
         if not images:
             raise InputError(f"{path} holds no image.")
         if extension is None:
-            extension = "SCI" if "SCI" in images.values() else str(min(images))
+            extension = "SCI" if "SCI" in images.values() else str(min(images, key=lambda i: not is_sky(images[i])))
         matches = [index for index, name in images.items() if extension.upper() in (name, str(index))]
         if not matches:
             raise InputError(f"{path} has no image extension {extension}, only {', '.join(images.values())}.")
+        matches = [index for index in matches if extensions[index].header.get("EXTVER", "") == version] or matches
         if len(matches) > 1:
             raise InputError(
                 f"{path} has {len(matches)} extensions named {extension}. "

@@ -15,9 +15,9 @@ from simlens.runtime.fits_images import read_image
 from simlens.runtime.settings import MAX_IMAGE_SIZE
 from simlens.runtime.tables import write_table
 
-IMAGE = np.random.default_rng(0).integers(-50, 200, (40, 61)) / 64
+IMAGE = np.random.default_rng(0).integers(-20, 21, (40, 61)) / 64
 SIGMA = np.random.default_rng(1).integers(8, 16, (40, 61)) / 64
-PSF = np.array([[0, 1, 0], [0, 3, 3], [0, 0, 0.0]])
+PSF = np.array([[0, 0.5, 0], [0.25, 5, 0.75], [0, 0.25, 0.25]])
 STEP = 0.05 / 3600
 GOOD = {"name": "a", "file": "a.fits", "z_lens": 0.25, "z_source": 1.5}
 
@@ -160,7 +160,7 @@ def test_noise_extensions(tmp_path):
 @pytest.mark.parametrize("rows", [1, 38])
 def test_bad_pixels_are_masked(tmp_path, plane, value, rows):
     bad = np.zeros(IMAGE.shape, bool)
-    bad[:rows, 1:] = True
+    bad[: rows // 2 + 1 if plane == "MASK" else rows, 1:] = True  # A mask over the whole lens is refused.
     clean = {"SCI": IMAGE, "ERR": SIGMA, "WHT": SIGMA**-2, "MASK": 0}[plane]
     save(tmp_path / "a.fits", **{"ERR": None if plane == "WHT" else SIGMA, plane: np.where(bad, value, clean)})
     observation = load(tmp_path)
@@ -200,7 +200,7 @@ def test_any_flux_unit_survives_float32(tmp_path, unit):
         ({"noise": "b.fits[RMS_WHT]"}, {"RMS_WHT": SIGMA}, "could be sigma or weight"),
         ({}, {"PSF": None}, "b.fits has no PSF extension"),
         ({}, {"ERR": None}, "b.fits has no ERR extension"),
-        ({}, {"PSF": np.ones((4, 4))}, r"b.fits\[PSF\].*even size"),
+        ({}, {"PSF": np.pad(PSF[1:, 1:], (0, 7))}, r"b.fits\[PSF\].*peaks at its edge"),
         ({}, {"PSF": PSF * np.nan}, r"b.fits\[PSF\].*NaN"),
         ({}, {"ERR": SIGMA.T}, r"b.fits\[ERR\] has shape \(61, 40\)"),
         ({}, {"ERR": SIGMA * 0}, r"positive sigma in .*b.fits\[ERR\]"),
@@ -226,7 +226,7 @@ def test_one_bad_lens_does_not_lose_the_others(tmp_path, cells, planes, message)
 @pytest.mark.parametrize("name", ["a.fits", "a.fits.gz"])
 @pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.9])
 def test_a_download_cut_short(tmp_path, name, kept):
-    save(tmp_path / name, MASK=(IMAGE > 1).astype(float))
+    save(tmp_path / name, MASK=(IMAGE > 0.2).astype(float))
     content = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(content[: int(kept * len(content))])
     with pytest.raises(InputError, match=name):
@@ -241,6 +241,18 @@ def test_two_chips_are_not_guessed_between(tmp_path):
     np.testing.assert_array_equal(read_image(tmp_path / "a.fits", "2")[0], SIGMA)
 
 
+@pytest.mark.parametrize(
+    "header",
+    ["ID,file,zl,zs", "Lens Name,Filename,z_d,z_src", "name,file,z_lens,z_source,ID,zs", "object,path,zl,zs,id"],
+)
+def test_other_names_for_the_required_columns(tmp_path, header):
+    save(tmp_path / "a.fits")
+    cells = ["J1", "a.fits", "0.25", "1.5", "7", "3"][: header.count(",") + 1]
+    (tmp_path / "t.csv").write_text(f"My lenses\n{header}\n{','.join(cells)}\n")
+    (row,) = read_lens_table(tmp_path / "t.csv")
+    assert (row.name, row.load().z_lens.item(), row.load().z_source.item()) == ("J1", 0.25, 1.5)
+
+
 def test_table_level_faults(tmp_path, caplog):
     for content, message in [("name,file,z_lens\n", "no column z_source"), (",".join(GOOD), "no lenses")]:
         (tmp_path / "t.csv").write_text(content)
@@ -252,7 +264,7 @@ def test_table_level_faults(tmp_path, caplog):
 
 def test_export_round_trip(tmp_path, device):
     names = ["../../up", "/root", "=1+1", "0001", "A", "a", "θ'\n" * 100]
-    save(tmp_path / "a.fits", MASK=(IMAGE > 2).astype(np.uint8))
+    save(tmp_path / "a.fits", MASK=(IMAGE > 0.2).astype(np.uint8))
     observation = Observation.join([load(tmp_path)] * len(names))
     index = torch.arange(len(names))
     observation = replace(observation, z_lens=0.1 + index / 7, has_lens_light=index > 2)
@@ -264,6 +276,7 @@ def test_export_round_trip(tmp_path, device):
     for field in fields(Observation):
         torch.testing.assert_close(getattr(loaded, field.name), getattr(observation, field.name))
     np.testing.assert_allclose(proj_plane_pixel_scales(WCS(read_image(rows[0].files[0])[1])), STEP)
+    assert fits.getval(rows[0].files[0], "BUNIT", "SCI") == "electron/s"
     with pytest.raises(InputError, match="different names"):
         write_lens_table(tmp_path / "out", observation, ["a"] * len(names))
 
