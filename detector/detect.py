@@ -1,6 +1,5 @@
 """The `detect` command: score a catalogue or a lens table of any length, in constant memory."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -55,9 +54,8 @@ def detect(**keys: Any) -> Path:
                 run.save_figure(
                     "candidates", plot_candidates(detector, [images.one(row) for _, row in statistics.candidates])
                 )
-            run.save_summary(statistics.summary() | detector.summary())
+            run.save_summary(statistics.summary() | detector.summary() | {"message": statistics.message()})
             run.shards.discard()
-            logging.getLogger("simlens").warning(statistics.message())
     return path
 
 

@@ -99,7 +99,6 @@ def posterior(**keys: Any) -> Path:
         log.warning(f"{len(left_out):,} lenses are left out: summary.json says why.")
     if config.mass_function == "half_mode" and term is None:
         log.warning("No population term was given: excess= adds the one that `simlens excess` measures.")
-    log.warning(summary["message"])
     return run.path / "posterior.csv"
 
 

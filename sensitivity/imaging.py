@@ -1,6 +1,5 @@
 """The `imaging` command."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,10 +55,8 @@ def imaging(**keys: Any) -> Path:
             detections = [row.title for row, fit in zip(rows, fits, strict=True) if is_detection(fit)]
             failed = {row.title: str(fit["status"]) for row, fit in zip(rows, fits, strict=True) if fit["status"] != OK}
             numbers = {"images": len(rows), "threshold": detector.threshold, "region_margin": MARGIN}
-            run.save_summary(numbers | {"detections": detections, "without_result": failed})
-            logging.getLogger("simlens").warning(
-                f"Images: {len(rows):,}. Detections: {len(detections):,}. Without a result: {len(failed):,}."
-            )
+            message = f"Images: {len(rows):,}. Detections: {len(detections):,}. Without a result: {len(failed):,}."
+            run.save_summary(numbers | {"detections": detections, "without_result": failed, "message": message})
     return run.path / "imaging.csv"
 
 

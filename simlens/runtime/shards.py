@@ -6,14 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
+from numpy.lib.npyio import NpzFile
 from tqdm import tqdm
 
 from simlens.runtime.storage import atomic
 
 Arrays = dict[str, np.ndarray]
+_ABSENT_OR_DAMAGED = OSError, BadZipFile, EOFError, ValueError
 
 
 class MergedElsewhere(Exception):
@@ -56,13 +59,12 @@ class Shards:
         return {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
 
     def cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
-        """One shard: read back if it is finished, and otherwise computed and stored."""
+        """One shard: read back if it is finished and passes its checksums, and otherwise computed and stored."""
         if self.folder is None:
             return compute()
         path = _path(self.folder, name)
-        if path.exists():
-            with np.load(path) as stored:
-                return dict(stored)
+        with suppress(*_ABSENT_OR_DAMAGED), path.open("rb") as file, NpzFile(file) as stored:
+            return dict(stored)
         arrays = compute()
         with atomic(path) as scratch:
             np.savez(scratch, allow_pickle=False, **arrays)
@@ -86,7 +88,7 @@ class Shards:
         for wait in (False, True):
             for number, (shard, items) in enumerate(spans()):
                 if not (path := _path(folder, shard)).exists():
-                    with suppress(Timeout), FileLock(folder / ".claims" / f"{number}", blocking=wait):
+                    with suppress(Timeout), file_lock(folder / ".claims" / f"{number}").acquire(blocking=wait):
                         if not (path.exists() or summary.exists()):
                             self.cached(shard, partial(compute, items))
         lock.acquire()
@@ -96,6 +98,11 @@ class Shards:
 
 IN_MEMORY = Shards()
 """For calls from Python, which keep nothing."""
+
+
+def file_lock(path: Path) -> BaseFileLock:
+    """A lock that ends with its holder. filelock's fallback, a marker file, outlives a job on another host."""
+    return FileLock(path, fallback_to_soft=False)
 
 
 def _path(folder: Path, name: str) -> Path:

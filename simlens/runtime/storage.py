@@ -1,29 +1,53 @@
 """Rules that every stored file follows: it appears whole or not at all, and it carries a version."""
 
+import errno
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from simlens.runtime.errors import InputError
+from simlens.runtime.errors import InputError, StorageError
 
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, which takes the final name only if the block completes."""
+    """Yield a scratch path beside `path`, which takes the final name only if the block completes.
+
+    If the disk refuses the file, any library's error becomes a `StorageError`.
+    """
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except StorageError:
+        raise
+    except (OSError, RuntimeError) as error:
+        if (cause := _refusal(scratch, error)) is None:
+            raise
+        raise StorageError(f"{path} could not be written: {os.strerror(cause)}.") from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def _refusal(scratch: Path, error: Exception) -> int | None:
+    """The errno with which the disk refuses `scratch`, if it does. HDF5, torch and astropy each hide it."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return error.errno
+    try:
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        with scratch.open("ab") as file:
+            file.write(os.urandom(2**20))
+    except OSError as refused:
+        return refused.errno
+    return None
 
 
 def file_stem(index: int, name: str) -> str:
