@@ -1,12 +1,13 @@
 """Frozen dataclasses that check their own values, from Python and from the command line alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import field, fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import ErrorDetails
 
 from simlens.runtime.errors import InputError
 from simlens.runtime.user_parts import UserPart
@@ -42,12 +43,35 @@ def parse[T](cls: type[T], values: Mapping[str, Any], origin: str = "") -> T:
     try:
         return cls(**values)
     except pydantic.ValidationError as error:
-        faults = [
-            f"{'.'.join(map(str, fault['loc']))}: ".removeprefix(": ")
-            + fault["msg"].removeprefix("Value error, ").replace("Unexpected keyword argument", "no such key")
-            for fault in error.errors()
-        ]
-        raise InputError(origin + "; ".join(faults)) from None
+        raise InputError(origin + "; ".join(_faults(error.errors(), values))) from None
+
+
+def _faults(errors: Sequence[ErrorDetails], value: Any, key: str = "") -> list[str]:
+    """What is wrong with the `value` of `key`. Of a key's several forms, only the one that the user meant speaks.
+
+    pydantic reports a failure for each form, and puts the forms' own names among the keys of an error's location.
+    """
+    faults, label = [], f"{key}: " if key else ""
+    inner: dict[str | int, list[ErrorDetails]] = {}
+    forms: dict[str | int, list[ErrorDetails]] = {}
+    for error in errors:
+        if not error["loc"]:
+            text = error["msg"].removeprefix("Value error, ").replace("Unexpected keyword argument", "no such key")
+            faults.append(label + text)
+            continue
+        first, *rest = error["loc"]
+        given = isinstance(first, int) or not key or (isinstance(value, Mapping) and first in value)
+        group = inner if given or (error["type"] == "missing" and not rest) else forms
+        group.setdefault(first, []).append(error | {"loc": tuple(rest)})  # type: ignore[typeddict-item]
+    for name, group_errors in inner.items():
+        part = value.get(name) if isinstance(value, Mapping) else None
+        faults += _faults(group_errors, part, f"{key}.{name}".removeprefix("."))
+    for form in forms.values():
+        if form[0]["loc"] or not form[0]["type"].endswith(("_type", "_parsing")):
+            return faults + _faults(form, value, key)
+    if kinds := [form[0]["msg"].removeprefix("Input should be ").partition(",")[0] for form in forms.values()]:
+        faults.append(f"{label}Input should be {' or '.join(kinds)}")
+    return faults
 
 
 def fields_of(config: object, cls: type) -> dict[str, Any]:
