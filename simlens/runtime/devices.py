@@ -1,5 +1,7 @@
 """Where work runs: the choice of device, and how a CPU's cores share it."""
 
+import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -16,13 +18,43 @@ _FULL_GPU_MEMORY = 78 * 2**30
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The device called `name`; by default a CUDA GPU where there is one, else the CPU."""
+    """The device called `name`; by default the first CUDA GPU that this torch can use, else the CPU."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    if {"cuda": "cuda:0"}.get(str(name), str(name)) not in present:
-        raise InputError(f"device={name} is not present. This machine has: {', '.join(present)}.")
+        return _default_device()
+    if str(name) != "cpu":
+        gpus, gpu = _gpus(), "cuda:0" if str(name) == "cuda" else str(name)
+        if gpu not in gpus:
+            raise InputError(f"device={name} is not present. This machine has: {', '.join(['cpu', *gpus])}.")
+        if fault := _gpu_fault(gpu):
+            raise InputError(f"device={name} cannot be used, because {fault}.")
     return torch.device(name)
+
+
+def _gpus() -> list[str]:
+    return [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+
+
+@cache
+def _default_device() -> torch.device:
+    gpus = _gpus()
+    for gpu in gpus:
+        if _gpu_fault(gpu) is None:
+            return torch.device("cuda" if gpu == "cuda:0" else gpu)
+    if gpus:
+        logging.getLogger("simlens").warning(f"The CPU is used, because {_gpu_fault(gpus[0])}.")
+    return torch.device("cpu")
+
+
+@cache
+def _gpu_fault(gpu: str) -> str | None:
+    """Why `gpu` cannot compute, if it cannot. torch calls a card available even when it has no code for it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s)\s*(Found GPU|.* with CUDA capability sm_)", UserWarning)
+        try:
+            torch.ones(1, device=gpu).item()
+        except RuntimeError as error:
+            return f"torch {torch.__version__} cannot run on this GPU ({str(error).strip().splitlines()[0]})"
+    return None
 
 
 def batch_size(device: torch.device, cpu: int, gpu: int) -> int:
