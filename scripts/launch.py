@@ -8,35 +8,57 @@ from importlib import import_module
 from typing import Any
 
 import hydra
+import torch
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from simlens.runtime.errors import InputError
 
+from .targets import allowing_targets, with_parts
+
 
 def launch(command: str, module_name: str, settings_name: str, arguments: list[str]) -> None:
     """Run `command` with Hydra's `arguments`, and print the path of each result."""
-    module = import_module(module_name)
-    defaults = _defaults(getattr(module, settings_name))
-    ConfigStore.instance().store(name="settings", node=defaults)
+    defaults = _defaults(getattr(import_module(module_name), settings_name))
+    ConfigStore.instance().store(name="settings", node=defaults, replace=True)
+    gpus, failures = _visible_gpus(), []
 
-    @hydra.main(config_path="pkg://simlens.conf", config_name=command, version_base="1.3")
+    # submitit runs a copy of this function in each job's own process.
+    @hydra.main(config_path="pkg://simlens.conf", config_name=command)
     def task(config: DictConfig) -> None:
-        if missing := sorted(OmegaConf.missing_keys(config)):
-            raise InputError(f"give {' and '.join(f'{key}=' for key in missing)}. See `simlens {command} --help`.")
-        print(getattr(module, command)(**OmegaConf.to_container(config, resolve=True)))  # type: ignore[arg-type]
+        job = HydraConfig.get()
+        if job.runtime.choices["hydra/launcher"] == "submitit_local" and job.mode == RunMode.MULTIRUN:
+            # submitit hides every GPU unless some are asked for, and then gives each job the same ones.
+            first = job.job.num % len(gpus) if gpus and config.device is None else 0
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join([*gpus[first:], *gpus[:first]][: job.launcher.gpus_per_node])
+        try:
+            if missing := sorted(OmegaConf.missing_keys(config)):
+                raise InputError(f"give {' and '.join(f'{key}=' for key in missing)}. See `simlens {command} --help`.")
+            keys = with_parts(OmegaConf.to_container(config, resolve=True))
+            print(getattr(import_module(module_name), command)(**keys))
+        except (InputError, OSError) as error:
+            if job.mode == RunMode.MULTIRUN:
+                raise  # Hydra adds a line that says which job it was, which a single run does not need.
+            failures.append(error)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of printing them.
-    sys.argv = [
-        f"simlens {command}",
-        *sorted(arguments, key=lambda argument: argument not in ("-m", "--multirun")),
-    ]
+    sys.argv = [f"simlens {command}", *allowing_targets(arguments)]
     try:
         task()
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explained(error, arguments, defaults)) from None
+    if failures:
+        raise failures[0]
+
+
+def _visible_gpus() -> list[str]:
+    """The GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    every = ",".join(map(str, range(torch.cuda.device_count())))
+    return [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",") if gpu]
 
 
 def _defaults(settings: Any) -> dict[str, Any]:

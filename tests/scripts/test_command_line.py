@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import yaml
 from astropy.io import fits
-from simlens.scripts.cli import COMMANDS, main
+from simlens.scripts.cli import COMMANDS
 
 from inference.forecast import forecast
 from simlens import Catalogue, load_library
@@ -18,19 +18,6 @@ from simlens.runtime.settings import parse
 from simlens.runtime.tables import read_table
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def simlens(tmp_path, monkeypatch, capsys):
-    """Run a command line in an empty folder, and give the lines that it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["simlens", *map(str, arguments)])
-        main()
-        return capsys.readouterr().out.splitlines()
-
-    return run
 
 
 def documented_commands():
@@ -65,6 +52,7 @@ def test_help_loads_no_heavy_library():
         (["mock", "subhalos=none"], "Did you mean subhaloes"),
         (["mock", "+extra=1"], "extra: no such key"),
         (["mock", "n=0"], "n: Input should be greater"),
+        (["mock", "size=2049"], "^simlens mock: size: Input should be less than or equal to 2048$"),
         (["mock", "n=1,2"], "--multirun"),
         (["mock", "out=a=b"], "Quote"),
         (["mock", "sources=missing.h5"], "missing.h5"),
@@ -83,10 +71,18 @@ def test_help_loads_no_heavy_library():
         (["detect", "input=missing.csv"], "missing.csv"),
     ],
 )
-def test_bad_input_is_one_message_before_any_work(simlens, tmp_path, arguments, cause):
+def test_bad_input_is_one_message_before_any_work(simlens, tmp_path, capsys, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         simlens(*arguments)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and not capsys.readouterr().err
+
+
+def test_a_repeated_command_prints_its_message_and_its_result_and_nothing_else(simlens):
+    keys = "detect", f"input={simlens('mock', 'n=2', 'size=64')[0]}"
+    (path,) = simlens(*keys)
+    again = subprocess.run([Path(sys.executable).with_name("simlens"), *keys], capture_output=True, text=True)
+    assert again.stdout == f"{path}\n"
+    assert again.stderr == json.loads(Path(path).with_name("summary.json").read_text())["message"] + "\n"
 
 
 def test_awkward_paths_and_sweeps(simlens):
