@@ -1,0 +1,16 @@
+command: posterior
+simlens: 0.1.0
+config:
+  sensitivity: excess/sensitivity.fits
+  detections: detect/detections.csv
+  excess: null
+  pseudo_mass_function: excess/pseudo_mass_function.json
+  score_model: null
+  mass_function: half_mode
+  heaviest: 40000000000.0
+  f_sub: 0.05
+  seed: 0
+inputs:
+  excess/sensitivity.fits: 8f4a1ae8c823dc4d644abb1eba7499878935bfc2e2f7b9fcb07950434bfb4f01
+  detect/detections.csv: 0d7ca2276e7d54ab0ea09f0d6cb4dfcb12e465750de1404d7c7daf3bfe137202
+  excess/pseudo_mass_function.json: 23012c44532e1fe4bf759a8a015a653b699d06613f598592b6bdbc501a83e236
