@@ -61,7 +61,9 @@ def assert_holds(found, stored):
 def assert_same_table(found, stored):
     found, stored = (Table.read(path, format="ascii.csv") for path in (found, stored))
     for name in set(stored.colnames) - {"format_version"}:
-        assert found[name].tolist() == pytest.approx(stored[name].tolist(), rel=1e-5, abs=1e-8), name
+        cells = stored[name].tolist()
+        expected = [pytest.approx(cell, rel=1e-5, abs=1e-8) if isinstance(cell, float) else cell for cell in cells]
+        assert found[name].tolist() == expected, name
 
 
 def test_a_source_library():

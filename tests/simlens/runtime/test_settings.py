@@ -21,8 +21,8 @@ OPTICS = {"diameter": 2.4, "obscuration": 0.3, "wavelength": 0.8, "blur": 0.01}
         ({"instrument": CAMERA | {"size": 2049}}, "instrument.size: Input should be less than or equal to 2048"),
         ({"instrument": CAMERA | {"gain": 2}}, "instrument.gain: no such key"),
         (
-            {"instrument": CAMERA | {"psf": OPTICS | {"diameter": 0}}},
-            "instrument.psf.diameter: Input should be greater than 0",
+            {"instrument": CAMERA | {"psf": OPTICS | {"obscuration": 1}}},
+            "instrument.psf.obscuration: Input should be less than 1",
         ),
         (
             {"instrument": CAMERA | {"psf": {key: OPTICS[key] for key in OPTICS if key != "blur"}}},
