@@ -5,7 +5,11 @@
 #   simlens train input=catalogue.h5 trainer.devices=2
 #   simlens train detector=paper
 #
-#   images.training=30000      mocks to fit and learn from   trainer.max_epochs=8
-#   images.calibration=50000   smooth lenses for thresholds  trainer.precision=32-true|bf16-mixed
-#   start_from=m1              start from a model            detector.width=8, or 64 for full width
+#   start_from=m1              adapt this model, instead of starting from nothing
+#   images.training=30000      mocks to learn from
+#   images.calibration=50000   smooth lenses that set the threshold
+#   trainer.max_epochs=8       passes through the training images
+#   trainer.devices=1          GPUs, or CPU processes, that share each batch
+#   trainer.precision=32-true  or bf16-mixed, the default on a GPU that has it
+#   detector.width=8           of the ResNet-50; 64 is its full width
 defaults: [base, detector: residuals, _self_]

@@ -1,3 +1,3 @@
 # @package _global_
-# The settings classes' own defaults: a narrow ResNet-50 on the smooth fit's maps and residuals.
+# The default recipe, which changes no key: a narrow network on the smooth fit's maps and statistics.
 {}

@@ -1,9 +1,9 @@
 """Training one network within a run: on one device or several, logged, and resumable."""
 
 import copy
+import logging
 import math
 import pickle
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -82,6 +82,8 @@ class NetworkTrainer:
             log_every_n_steps=min(50, module.steps),
             reload_dataloaders_every_n_epochs=1,
         )
+        for unfinished in folder.glob(".partial-*"):
+            unfinished.unlink()
         resumes = _read_if_whole(folder / CHECKPOINT, "state_dict", "optimizer_states") is not None
         trainer.fit(module, ckpt_path=folder / CHECKPOINT if resumes else None, weights_only=True)
         validator = new_trainer(
@@ -111,5 +113,5 @@ def _read_if_whole(path: Path, *keys: str) -> dict[str, Any] | None:
             contents = None
     if isinstance(contents, dict) and contents.keys() >= set(keys):
         return contents
-    print(f"{path} is damaged, so the training that it held is being redone.", file=sys.stderr)
+    logging.getLogger("simlens").warning("%s is damaged, so the training that it held is being redone.", path)
     return None

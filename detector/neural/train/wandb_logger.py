@@ -1,6 +1,7 @@
 """Curves and example images in Weights & Biases, with one W&B run for each output folder."""
 
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -28,8 +29,9 @@ def wandb_run(run: Run, config: dict[str, Any]) -> Iterator["wandb.Run"]:
         with atomic(id_file) as scratch:
             scratch.write_text(secrets.token_hex(8), encoding="ascii")
     mode = wandb.setup().settings.mode
-    if mode == "online" and not wandb.login(prompt=False, verify=False):
-        mode = "offline"
+    if mode == "online":  # `login` refuses to answer while the user's own run is open.
+        has_key = wandb.login(prompt=False, verify=False) if wandb.run is None else not wandb.run.offline
+        mode = "online" if has_key else "offline"
     with wandb.init(
         project="simlens",
         name=run.name,
@@ -39,16 +41,17 @@ def wandb_run(run: Run, config: dict[str, Any]) -> Iterator["wandb.Run"]:
         mode=mode,
         resume="allow" if mode == "online" else None,
         reinit="create_new",
-        settings=wandb.Settings(quiet=True),
+        settings=wandb.Settings(silent=True),
     ) as opened:
         opened.define_metric("*", step_metric=_STEP)
+        print(f"Weights & Biases logs go to {opened.url if mode == 'online' else id_file.parent}", file=sys.stderr)
         yield opened
 
 
 class WandbLogger(Logger):
     """Logs one network into an open run. Lightning's own logger makes wandb warn when it is sent to another process."""
 
-    name, version = "wandb", None
+    name, version = "wandb", 0
 
     def __init__(self, run: "wandb.Run", network: str) -> None:
         super().__init__()

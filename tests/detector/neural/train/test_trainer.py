@@ -97,14 +97,13 @@ def test_training_learns_and_resumes_exactly(device, tmp_path):
 @pytest.mark.parametrize(
     ("damaged", "keep", "steps"), [(["trained.pt"], 0.5, 0), (["trained.pt", "last.ckpt"], 0.9, 96), (["*"], 0, 96)]
 )
-def test_truncated_files_are_named_and_redone(damaged, keep, steps, tmp_path, capsys):
+def test_truncated_files_are_named_and_redone(damaged, keep, steps, tmp_path, caplog):
     error, weights, _ = line_fit(tmp_path, CPU)
     paths = [path for name in damaged for path in (tmp_path / "line").glob(name) if path.is_file()]
     for path in paths:
         path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
     torch.testing.assert_close(line_fit(tmp_path, CPU), (error, weights, steps), atol=0, rtol=0)
-    messages = capsys.readouterr().err
-    assert all(f"{path} is damaged" in messages for path in paths)
+    assert all(f"{path} is damaged" in caplog.text for path in paths)
     assert torch.load(tmp_path / "line" / "trained.pt")["loss"] == error
 
 
@@ -152,7 +151,7 @@ def test_lightning_is_quiet_only_meanwhile(tmp_path, monkeypatch):
 def test_each_folder_has_its_own_wandb_run(tmp_path, capfd):
     wandb = pytest.importorskip("wandb")
     ids = []
-    with wandb.init(dir=tmp_path, mode="offline") as users:
+    with wandb.init(dir=tmp_path, mode="offline", settings=wandb.Settings(silent=True)) as users:
         for name in ("first", "second", "first"):
             with wandb_run(Run(tmp_path / name, "same-keys", Shards()), {"name": name}) as opened:
                 line_fit(tmp_path / name, CPU, wandb=opened, max_epochs=1)
@@ -162,7 +161,7 @@ def test_each_folder_has_its_own_wandb_run(tmp_path, capfd):
         assert wandb.run is users
         assert "line-validation_loss" not in dict(users.summary)
     assert ids[0] == ids[2] != ids[1]
-    assert "WARNING" not in capfd.readouterr().err
+    assert "wandb: " not in capfd.readouterr().err
 
 
 def test_batches_are_prepared_ahead_and_come_in_order():
