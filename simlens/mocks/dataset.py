@@ -61,7 +61,7 @@ class MockExample(NamedTuple):
     subhalo_x: Tensor
     subhalo_y: Tensor
 
-    def __getitem__(self, key: Any) -> Any:  # type: ignore[override]
+    def __getitem__(self, key: Any) -> Any:
         return self._asdict()[key] if isinstance(key, str) else tuple.__getitem__(self, key)
 
     @classmethod
@@ -110,7 +110,8 @@ class MockDataset(Dataset[MockExample]):
         self._length, self.device = int(n), choose_device(device)
         keys = keys if config is not None else {"split": "train"} | keys
         generator = MockGenerator(config, device=self.device, **keys)
-        self._new_generator = partial(MockGenerator, config, **keys | {"library": generator.library})
+        keys["library"] = generator.library
+        self._new_generator = partial(MockGenerator, config, **keys)
         self._generators = {self.device: generator}
 
     def __init_subclass__(cls) -> None:

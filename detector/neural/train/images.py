@@ -96,7 +96,7 @@ class TrainingImages:
         return self.catalogue.observation(rows).to(device), (self.catalogue.subhaloes(rows).count > 0).to(device)
 
     def _dataset(self, stage: Stage, split: Split, block: int, device: torch.device) -> MockDataset:
-        keys = self._conditions(stage, block) | {"split": split, "device": device}
+        keys: dict[str, Any] = self._conditions(stage, block) | {"split": split, "device": device}
         if (dataset := self._datasets.get(name := tuple(keys.items()))) is None:
             keys = fields_of(self.config, SkySettings) | keys
             dataset = self._datasets[name] = MockDataset(_ALL_MOCKS, library=self.library, **keys)

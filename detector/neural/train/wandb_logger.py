@@ -28,7 +28,7 @@ def wandb_run(run: Run, config: dict[str, Any]) -> Iterator["wandb.Run"]:
     if not (id_file.exists() and id_file.read_bytes().isalnum()):
         with atomic(id_file) as scratch:
             scratch.write_text(secrets.token_hex(8), encoding="ascii")
-    mode = wandb.setup().settings.mode
+    mode: Any = wandb.setup().settings.mode
     if mode == "online":  # `login` refuses to answer while the user's own run is open.
         has_key = wandb.login(prompt=False, verify=False) if wandb.run is None else not wandb.run.offline
         mode = "online" if has_key else "offline"
