@@ -16,12 +16,19 @@ class ConcentrationRelation(Protocol):
         """The median r_max in kpc of haloes whose M_max is `mass`, in M☉."""
 
 
+def _relation_fingerprint(relation: ConcentrationRelation) -> str:
+    radius = r_max(np.geomspace(1e6, 1e11, 51), relation)
+    if not radius.all():
+        raise ValueError("its radii must be above zero")
+    return fingerprint_of(radius)
+
+
 Relation = Annotated[
     Literal["oriordan2023", "moline2023"] | ConcentrationRelation,
     user_part(
         ("oriordan2023", "moline2023"),
         "a function from an array of masses to their radii",
-        lambda relation: fingerprint_of(relation(np.geomspace(1e6, 1e11, 51))),
+        _relation_fingerprint,
     ),
 ]
 _V_MAX = np.geomspace(0.05, 1000, 1000)
@@ -35,7 +42,7 @@ def m_max(v_max: ArrayLike, r_max: ArrayLike) -> np.ndarray:
 def r_max(mass: ArrayLike, relation: Relation = "oriordan2023", hubble_constant: float = 67.74) -> np.ndarray:
     """r_max in kpc of haloes with M_max = `mass`."""
     if callable(relation):
-        return relation(np.asarray(mass))
+        return np.broadcast_to(relation(np.asarray(mass)), np.shape(mass))
     return cold_r_max(mass) if relation == "oriordan2023" else _moline2023(mass, hubble_constant)
 
 

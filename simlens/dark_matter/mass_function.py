@@ -86,7 +86,7 @@ class MassFunction:
     @cached_property
     def _above(self) -> np.ndarray:
         from_top = cumulative_simpson(self.per_dex(_LOG_MASS[::-1]), dx=_LOG_MASS[1] - _LOG_MASS[0], initial=0)
-        return from_top[::-1].copy()
+        return np.maximum.accumulate(from_top)[::-1].copy()  # Simpson's rule can step back at a sharp cutoff.
 
 
 def thermal_relic_mass(log_m_hm: ArrayLike) -> np.ndarray:

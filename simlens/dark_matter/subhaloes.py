@@ -21,7 +21,8 @@ from simlens.runtime.user_parts import UserPart, fingerprint_of, user_part
 
 
 def _profile_fingerprint(profile: HaloProfile) -> str:
-    masses = profile.projected_mass(torch.logspace(-3, 3, 61, dtype=torch.float64))
+    # An even count steps over x = 1, where textbook formulae often divide zero by zero.
+    masses = profile.projected_mass(torch.logspace(-3, 3, 60, dtype=torch.float64))
     return fingerprint_of([*masses, profile.radius_per_scale, *profile.mass_definition.encode("ascii")])
 
 
@@ -148,7 +149,7 @@ def radii(
     random: np.random.Generator | None = None,
 ) -> np.ndarray:
     """Radii in kpc of haloes of `mass`. Without `random` they are the median ones."""
-    if haloes.profile == "pseudo_jaffe":
+    if haloes.profile == "pseudo_jaffe" and not callable(haloes.relation):
         # The tidal radius on the Einstein ring, r_t² = κ_0,sub θ_E, with M = π Σ_crit r_t κ_0,sub.
         radius = np.cbrt(mass * host.einstein_radius / (math.pi * host.critical_density)) * host.kpc_per_arcsec
     else:

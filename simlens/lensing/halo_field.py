@@ -22,6 +22,7 @@ from simlens.lensing.scene import Subhaloes
 from simlens.profiles.haloes import HaloProfile
 from simlens.profiles.power_law import CORE_SQUARED
 from simlens.runtime.batch import Batch
+from simlens.runtime.errors import InputError
 
 HEAVIEST = 8
 _RESOLVED = 1024
@@ -29,6 +30,8 @@ _NARROW = 4
 _KERNELS = 4
 _WIDTH_RATIO = 1.6
 _LOG_SCALE = np.linspace(math.log(1e-4), math.log(1e3), 2048)
+_LARGEST_ERROR = 0.02
+"""In deflection. Cores, cusps and point masses stay within 0.007, and a sharp edge leaves 0.05 or more."""
 _DIRECT_CHUNK = 2**18
 
 
@@ -87,6 +90,30 @@ def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> Tensor:
     return heavy.add_(cores).add_(_mesh_sum(haloes, shares.mT.contiguous(), mixture, grid, nodes))
 
 
+@lru_cache(maxsize=16)
+def check_profile(profile: HaloProfile) -> None:
+    """Refuse a profile that the fast path cannot follow, such as one with a sharp edge."""
+    radius = np.geomspace(1e-6, 1e6, 1200)
+    deflection = np.asarray(profile.projected_mass(torch.from_numpy(radius))) / radius
+    if not (np.isfinite(deflection).all() and deflection[-1] > 0):
+        raise InputError("A halo profile's projected_mass must be finite from 1e-6 to 1e6 scale radii.")
+    if not 0.01 <= profile.radius_per_scale <= 100:
+        raise InputError("A halo profile's radius_per_scale must be from 0.01 to 100: choose another scale radius.")
+    # Errors count against the strongest pull at that radius or beyond. The ends of the fit lie outside the test.
+    fitted, tested = abs(np.log10(radius)) < 4, abs(np.log10(radius)) < 2.5
+    metric = 1 / np.maximum.accumulate(deflection[::-1])[::-1]
+    for shift in np.arange(4) / 4:
+        widths = _WIDTH_RATIO ** (np.arange(-20, 21) + shift)
+        design = (metric * radius)[:, None] * np.exp(-(radius[:, None] ** 2) / (2 * widths**2))
+        design /= np.linalg.norm(design[fitted], axis=0)
+        error = design @ np.linalg.lstsq(design[fitted], (metric * deflection)[fitted])[0] - metric * deflection
+        if abs(error[tested]).max() > _LARGEST_ERROR:
+            raise InputError(
+                f"This halo profile changes too sharply near {radius[tested][abs(error[tested]).argmax()]:.2g} scale "
+                "radii for the fast renderer: round it off there, or make mocks with exact=true."
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class _Mixture:
     """α(R)/R = Σ weight · exp(−R² / 2 width²) for a halo of unit strength, tabulated over `_LOG_SCALE`."""
@@ -101,6 +128,7 @@ class _Mixture:
 
 @lru_cache(maxsize=16)
 def _mixture(profile: HaloProfile, pixel_scale: float, extent: float, device: torch.device) -> _Mixture:
+    check_profile(profile)
     smallest = 0.15 * pixel_scale
     widths = smallest * _WIDTH_RATIO ** np.arange(math.ceil(math.log(extent / smallest, _WIDTH_RATIO)) + 1)
     radius, scale = np.geomspace(smallest, extent, 300)[:, None], np.exp(_LOG_SCALE)

@@ -12,6 +12,7 @@ from torch import Tensor
 from simlens.dark_matter import subhaloes as draw
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.lensing.cosmology import distances
+from simlens.lensing.halo_field import check_profile
 from simlens.lensing.scene import Scene, Source, Subhaloes
 from simlens.mocks.populations import UNIFORMS, draw_lenses, galaxy_rate
 from simlens.mocks.result import Mocks, Origin
@@ -46,6 +47,8 @@ class MockGenerator:
         self.config = config = parse(MockSettings, fields_of(config, MockSettings) | keys)
         self.renderer = config.renderer(device, config.exact)
         self.instrument = self.renderer.instrument
+        if config.subhaloes != "none" and not config.exact:
+            check_profile(config.haloes.shape)
         self.library = library or load_library(config.sources)
         self.distances = distances(astropy_cosmology or config.cosmology)
         self.mass_function = MassFunction(

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 from pathlib import Path
 
@@ -157,6 +158,43 @@ def test_the_benchmark_sample_is_frozen(device):
         ("signal_to_noise", mocks.signal_to_noise),
     ):
         np.testing.assert_allclose(values, [row.number(name) for row in rows], rtol=2e-3, err_msg=name)
+
+
+RELEASED = json.loads(Path(__file__).with_name("released_mocks.json").read_text())
+
+
+@pytest.mark.parametrize("case", RELEASED)
+def test_a_seed_gives_the_mocks_of_version_0_2_0(device, case):
+    """The file holds four noisy pixels of each mock, and the count and sums of its haloes, from that version."""
+    generator = MockGenerator(device=device, **RELEASED[case]["keys"])
+    mocks = generator([0, 4 * 10**9, 2**32 + 5]).to("cpu")
+    height, width = mocks.observation.image.shape[1:]
+    pixels = 0, [0, height // 2, height // 3, -1], [0, width // 3, width // 2, -1]
+    for mock, expected in zip(mocks.split(1), RELEASED[case]["mocks"], strict=True):
+        observation, haloes = mock.observation, mock.scene.subhaloes
+        assert (
+            (observation.image[pixels] - torch.tensor(expected["pixels"])) / observation.noise[pixels]
+        ).abs().max() < 0.02
+        assert float(mock.scene.source.flux) == pytest.approx(expected["flux"], rel=1e-3)
+        assert float(observation.psf.max()) == pytest.approx(expected["psf_peak"], rel=1e-4)
+        if "haloes" in expected:
+            sums = [column[haloes.mass > 0].abs().sum() for column in (haloes.mass, haloes.radius, haloes.x, haloes.y)]
+            np.testing.assert_allclose([int(haloes.count), *sums, float(haloes.sheet)], expected["haloes"], rtol=1e-6)
+
+
+def test_cores_that_share_the_draws_give_the_same_mocks(device, monkeypatch):
+    generator = MockGenerator(device=device, size=16, haloes={"scatter": 0.1, "compensate": True}, log_m_cutoff=7)
+    alone, cores = generator(10), torch.get_num_threads()
+    monkeypatch.setattr("simlens.lensing.scene._HALOES_PER_CORE", 100)
+    monkeypatch.setattr("simlens.observing.render._NOISE_PER_CORE", 3 * 16**2)
+    torch.set_num_threads(3)
+    try:
+        shared = generator(10)
+    finally:
+        torch.set_num_threads(cores)
+    for name in ("mass", "radius", "x", "y", "sheet"):
+        torch.testing.assert_close(getattr(shared.scene.subhaloes, name), getattr(alone.scene.subhaloes, name))
+    assert ((shared.observation.image - alone.observation.image) / alone.observation.noise).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("subhaloes", ["training", "population"])
