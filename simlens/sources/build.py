@@ -30,7 +30,8 @@ def build_library(inputs: Sequence[str | Path], include_builtin: bool = True, ki
     """A library from FITS files of stamps, from mosaics, and from folders of either.
 
     With `kind="auto"`, an image longer than 512 pixels on either side is a mosaic, and any other a stamp.
-    Splits are matched to those of the built-in galaxies whether or not these are included.
+    `kind="stamps"` or `"mosaic"` overrides that. Splits are matched to those of the built-in galaxies whether or
+    not `include_builtin` adds these. An input that is unreadable or holds no usable galaxy raises `InputError`.
     """
     if not inputs and not include_builtin:
         raise InputError("A source library needs an input file, or the built-in galaxies.")
