@@ -53,7 +53,7 @@ class Cutout:
         typical = np.median(sigma[good])
         image, sigma, ignored = np.where(good, image, 0), np.where(good, sigma, typical), ~good
 
-        rows, columns = np.indices(image.shape, sparse=True)
+        rows, columns = np.arange(image.shape[0])[:, None], np.arange(image.shape[1])
         x, y = lens_pixel or ((image.shape[1] - 1) / 2, (image.shape[0] - 1) / 2)
         near = np.hypot(columns - x, rows - y) * pixel_scale < max(_LENS_RADIUS, einstein_radius or 0)
         for mask in planes.masks:

@@ -24,7 +24,8 @@ def open_fits(path: str | Path) -> Iterator[fits.HDUList]:
     """Open a local FITS file. One that is absent, damaged or cut short raises InputError."""
     try:
         with warnings.catch_warnings(), Path(path).open("rb") as file:
-            warnings.simplefilter("ignore", AstropyWarning)
+            # astropy remarks on each card or unit that is not standard, and reads on.
+            warnings.filterwarnings("ignore", category=AstropyWarning, module=r"astropy\.(io|table|units)")
             warnings.filterwarnings("error", "File may have been truncated|Error validating header")
             if file.read(2) == b"\x1f\x8b":  # astropy takes a gzip stream that breaks off for the file's end.
                 with gzip.open(path) as unpacked:

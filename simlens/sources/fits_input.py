@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from astropy.io import fits
 
 from simlens.runtime.errors import InputError
+from simlens.runtime.fits_images import open_fits
 from simlens.runtime.plane_names import is_sky
 from simlens.sources.fits_stamps import stamp_cutout
 from simlens.sources.mosaic import mosaic_cutouts
@@ -49,17 +49,12 @@ def read_cutouts(path: Path, kind: Kind = "auto") -> Iterator[Cutout]:
         raise InputError(f"Unknown kind of input {kind!r}: choose from {', '.join(get_args(Kind))}.")
     stem = file_stem(path)
     labels: set[str] = set()
-    try:
-        with fits.open(path, memmap=False) as file:
-            for index, hdu in enumerate(file):
-                if hdu.is_image and len(hdu.shape) >= 2 and is_sky(hdu.name):
-                    label = f"{hdu.name}{index}" if hdu.name in labels or not hdu.name else hdu.name
-                    labels.add(label)
-                    yield from _image_cutouts(f"{stem}/{label}", hdu.section, kind, f"{path}[{label}]")
-    except InputError:
-        raise
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read as FITS, or is cut short: {error}") from error
+    with open_fits(path) as file:
+        for index, hdu in enumerate(file):
+            if hdu.is_image and len(hdu.shape) >= 2 and is_sky(hdu.name):
+                label = f"{hdu.name}{index}" if hdu.name in labels or not hdu.name else hdu.name
+                labels.add(label)
+                yield from _image_cutouts(f"{stem}/{label}", hdu.section, kind, f"{path}[{label}]")
     if not labels:
         raise InputError(f"{path} holds no image of the sky.")
 

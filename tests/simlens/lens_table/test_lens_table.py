@@ -233,6 +233,14 @@ def test_a_download_cut_short(tmp_path, name, kept):
         load(tmp_path, file=name)
 
 
+@pytest.mark.filterwarnings("error")
+def test_sloppy_headers_are_read_in_silence(tmp_path):
+    save(tmp_path / "a.fits", {"CDELT1": STEP, "CDELT2": STEP, "BLANKS": 0, "NOTE": 1, "RADECSYS": "FK5"})
+    content = (tmp_path / "a.fits").read_bytes()
+    (tmp_path / "a.fits").write_bytes(content.replace(b"BLANKS", b"BLANK ").replace(b"NOTE    =", b"note\xe9   :"))
+    assert_clean(load(tmp_path))
+
+
 def test_two_chips_are_not_guessed_between(tmp_path):
     units = [fits.PrimaryHDU(), fits.ImageHDU(IMAGE, name="SCI"), fits.ImageHDU(SIGMA, name="SCI")]
     fits.HDUList(units).writeto(tmp_path / "a.fits")

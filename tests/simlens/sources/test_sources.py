@@ -155,7 +155,7 @@ def test_every_way_of_storing_a_stamp_gives_the_same_galaxy(tmp_path):
     assert len(set(library.splits)) == 1
 
 
-@pytest.mark.filterwarnings("ignore:File may have been truncated")
+@pytest.mark.filterwarnings("error")
 def test_bad_files_are_named(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "text.fits").write_text("not FITS")
@@ -166,14 +166,12 @@ def test_bad_files_are_named(tmp_path):
     fits.writeto(tmp_path / "flat.fits", np.ones((600, 600), "f4"))
     fits.writeto(tmp_path / "axes.fits", np.ones((2, 2, 9, 9)))
     (tmp_path / "short.fits").write_bytes((tmp_path / "star.fits").read_bytes()[:6000])
-    header = fits.getheader(tmp_path / "star.fits")
-    header.update(NAXIS1=60_000, NAXIS2=60_000)
-    header.tofile(tmp_path / "huge.fits")
+    fits.writeto(tmp_path / "huge.fits", np.ones((2, 60_000), "u1"))
     causes = {
         "missing.fits": "does not exist",
         "empty": "no FITS files",
-        "text.fits": "cannot be read",
-        "short.fits": "cut short",
+        "text.fits": "as FITS",
+        "short.fits": "truncated",
         "table.fits": "no image",
         "axes.fits": "4 axes",
         "huge.fits": "at most 25000",
