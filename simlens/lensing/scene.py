@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn import functional
 
 from simlens.lensing.cosmology import Geometry
 from simlens.profiles import power_law
@@ -192,14 +191,13 @@ class Subhaloes(Batch):
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
         """Concatenate along the batch axis, padding to the widest."""
-        width = max(batch.mass.shape[1] for batch in batches)
-
-        def widened(batch: Self) -> Self:
-            extra = 0, width - batch.mass.shape[1]
-            mass, x, y = (functional.pad(column, extra) for column in (batch.mass, batch.x, batch.y))
-            return replace(batch, mass=mass, radius=functional.pad(batch.radius, extra, value=1), x=x, y=y)
-
-        return super().join([widened(batch) for batch in batches])
+        first, rows, width = batches[0], np.cumsum([0, *map(len, batches)]), max(one.x.shape[1] for one in batches)
+        joined = {"sheet": torch.cat([batch.sheet for batch in batches])}
+        for name, padding in (("mass", 0), ("radius", 1), ("x", 0), ("y", 0)):
+            joined[name] = getattr(first, name).new_full((rows[-1], width), padding)
+            for start, batch in zip(rows, batches, strict=False):
+                joined[name][start : start + len(batch), : batch.x.shape[1]] = getattr(batch, name)
+        return cls(**joined, profile=first.profile)
 
     @property
     def count(self) -> Tensor:

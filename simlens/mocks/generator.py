@@ -13,12 +13,13 @@ from simlens.dark_matter import subhaloes as draw
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.lensing.cosmology import distances
 from simlens.lensing.halo_field import check_profile
-from simlens.lensing.scene import Scene, Source, Subhaloes
+from simlens.lensing.scene import Scene, Subhaloes
 from simlens.mocks.populations import UNIFORMS, draw_lenses, galaxy_rate
 from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings
 from simlens.mocks.settings import SkySettings as SkySettings
 from simlens.observing.render import Renderer
+from simlens.runtime.devices import batch_size
 from simlens.runtime.errors import InputError
 from simlens.runtime.seeds import Stream, generators
 from simlens.runtime.settings import MAX_IMAGE_SIZE, fields_of, parse
@@ -28,11 +29,16 @@ from simlens.sources.library import SourceLibrary
 if TYPE_CHECKING:
     from astropy.cosmology import FLRW
 
+_PIXELS_PER_PIECE = 1364 * 128**2
+"""Two of the renderer's chunks on a GPU, for lenses with populations."""
+
 
 class MockGenerator:
-    """Draws and renders mocks by index. Keywords are the fields of `MockSettings`.
+    """Makes mock lenses in memory: `MockGenerator(log_m_hm=8)(100)` gives the first 100 as `Mocks`.
 
-    `library` and `astropy_cosmology` give objects in place of the `sources` and `cosmology` files.
+    Keywords are the fields of `MockSettings`, and override those of `config`. `device` is where images are rendered and
+    kept, by default the best present. `library` and `astropy_cosmology` give objects in place of the `sources` and
+    `cosmology` files.
     """
 
     def __init__(
@@ -76,6 +82,16 @@ class MockGenerator:
         index = list(range(indices) if isinstance(indices, int) else indices)
         if not index or min(index) < 0:
             raise InputError("Ask for one or more mocks, by indices from 0 up.")
+        # While a GPU renders one piece, the host draws the next. Only the fluxes, at the end, are waited for.
+        grid = self.renderer.grid
+        pixels = batch_size(self.renderer.device, cpu=0, gpu=_PIXELS_PER_PIECE)
+        size = math.ceil(pixels / (grid.height * grid.width)) or len(index)
+        pieces, factors = zip(*(self._piece(index[i : i + size]) for i in range(0, len(index), size)), strict=True)
+        mocks = pieces[0] if len(pieces) == 1 else Mocks.join(pieces)
+        return replace(mocks, scene=_brightened(mocks.scene, torch.cat(factors)))
+
+    def _piece(self, index: list[int]) -> tuple[Mocks, Tensor]:
+        """Mocks, and the factors by which their sources are brighter than their scene says."""
         uniforms = np.array([random.random(UNIFORMS) for random in generators(self._keys(Stream.LENS, index))])
         config = self.config
         scene, signal_to_noise = draw_lenses(
@@ -96,14 +112,13 @@ class MockGenerator:
         seeds = self._keys(Stream.NOISE, index)
         drawn, smooth = signal_to_noise, scene.with_subhaloes(None)
         if self._reference is None and self._whole is self.renderer:
-            observation, scene = self.renderer.observe_at(scene, seeds, drawn)
+            observation, factor = self.renderer.observe_at(scene, seeds, drawn)
         else:
-            source = self._source_at(smooth, drawn)
-            scene = replace(scene, source=source)
-            observation = self.renderer.observe(scene, seeds)
+            factor = self._flux_factor(smooth, drawn)
+            observation = self.renderer.observe(_brightened(scene, factor), seeds)
             if self._reference is not None:
-                signal_to_noise = self._whole.signal_to_noise(replace(smooth, source=source)).to(drawn)
-        return Mocks(torch.tensor(index), observation, scene, signal_to_noise, drawn, self.origin)
+                signal_to_noise = self._whole.signal_to_noise(_brightened(smooth, factor)).to(drawn)
+        return Mocks(torch.tensor(index), observation, scene, signal_to_noise, drawn, self.origin), factor
 
     def _keys(self, stream: Stream, index: list[int]) -> list[tuple[int, ...]]:
         common = tuple(map(int, self.key(stream)))
@@ -116,14 +131,14 @@ class MockGenerator:
             return renderer
         return Renderer(replace(renderer.instrument, size=min(side, MAX_IMAGE_SIZE)), renderer.device)
 
-    def _source_at(self, smooth: Scene, signal_to_noise: Tensor) -> Source:
-        """The sources at the AB magnitudes that give them `signal_to_noise` in the reference instrument."""
+    def _flux_factor(self, smooth: Scene, signal_to_noise: Tensor) -> Tensor:
+        """Brings sources to the AB magnitudes at which they have `signal_to_noise` in the reference instrument."""
         renderer = self._reference or self._whole
         ours, theirs = self.instrument, renderer.instrument
         if light := smooth.light:
             smooth = replace(smooth, light=replace(light, flux=light.flux * (galaxy_rate(theirs) / galaxy_rate(ours))))
-        source = renderer.observe_at(smooth, None, signal_to_noise)[1].source
-        return replace(source, flux=source.flux * 10 ** (0.4 * (ours.zero_point - theirs.zero_point)))
+        factor = renderer.observe_at(smooth, None, signal_to_noise)[1].to(smooth.source.flux)
+        return factor * 10 ** (0.4 * (ours.zero_point - theirs.zero_point))
 
     def _subhaloes(self, scene: Scene, index: list[int]) -> Subhaloes | None:
         config = self.config
@@ -135,6 +150,10 @@ class MockGenerator:
             return draw.draw_training(randoms, hosts, config.haloes, config.training)
         population = draw.draw_populations(randoms, hosts, config.haloes, self.mass_function)
         return draw.with_sheet(population, hosts, config.haloes, self.mass_function)
+
+
+def _brightened(scene: Scene, factor: Tensor) -> Scene:
+    return replace(scene, source=replace(scene.source, flux=scene.source.flux * factor.to(scene.source.flux)))
 
 
 def mock_name(config: MockSettings, index: int) -> str:

@@ -1,7 +1,6 @@
 """The one renderer: scenes in, images and observations out."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -42,7 +41,10 @@ class Systematics:
 
 
 class Renderer:
-    """Renders scenes with one instrument on one device.
+    """Turns scenes into images, as `instrument` sees them. The results lie on `device`, by default the best present.
+
+    The lens galaxy's light is subtracted, leaving its noise, unless `keep_lens_light` is set. `systematics` adds the
+    flaws of real images to `observe`.
 
     `exact=True` sums every subhalo directly in float64. That is the reference for the default fast path, and
     its `image` is differentiable in the parameters of lens and subhaloes.
@@ -86,8 +88,11 @@ class Renderer:
     @full_precision()
     def observe_at(
         self, scene: Scene, seeds: int | Sequence[Sequence[int]] | None, signal_to_noise: Tensor | None = None
-    ) -> tuple[Observation, Scene]:
-        """`observe`, and the scene with the source fluxes that give its smooth lenses `signal_to_noise`."""
+    ) -> tuple[Observation, Tensor]:
+        """`observe`, with each source's flux scaled so that its lens, without subhaloes, has `signal_to_noise` [B].
+
+        It also gives the [B] factors on the fluxes. They stay on the device, which is never waited for.
+        """
         keys = [(seeds, i) for i in range(len(scene))] if isinstance(seeds, int) else seeds
         if keys is not None and len(keys) != len(scene):
             raise InputError(f"There are {len(keys)} seeds for {len(scene)} scenes.")
@@ -98,10 +103,7 @@ class Renderer:
             return self._observe(scene[rows], None if randoms is None else randoms[rows], target)
 
         observations, factors = zip(*map_chunks(render, self._chunks(scene), self.device), strict=True)
-        if signal_to_noise is not None:
-            flux = scene.source.flux * torch.cat(factors).to(scene.source.flux)
-            scene = replace(scene, source=replace(scene.source, flux=flux))
-        return Observation.join(observations), scene
+        return Observation.join(observations), torch.cat(factors)
 
     @full_precision()
     def signal_to_noise(self, scene: Scene) -> Tensor:

@@ -182,16 +182,20 @@ def test_a_seed_gives_the_mocks_of_version_0_2_0(device, case):
             np.testing.assert_allclose([int(haloes.count), *sums, float(haloes.sheet)], expected["haloes"], rtol=1e-6)
 
 
-def test_cores_that_share_the_draws_give_the_same_mocks(device, monkeypatch):
-    generator = MockGenerator(device=device, size=16, haloes={"scatter": 0.1, "compensate": True}, log_m_cutoff=7)
+def test_cores_and_pieces_that_share_the_work_give_the_same_mocks(device, monkeypatch):
+    generator = MockGenerator(
+        device=device, instrument="euclid_vis", haloes={"scatter": 0.1, "compensate": True}, log_m_cutoff=7
+    )
     alone, cores = generator(10), torch.get_num_threads()
     monkeypatch.setattr("simlens.lensing.scene._HALOES_PER_CORE", 100)
-    monkeypatch.setattr("simlens.observing.render._NOISE_PER_CORE", 3 * 16**2)
+    monkeypatch.setattr("simlens.observing.render._NOISE_PER_CORE", 1)
+    monkeypatch.setattr("simlens.mocks.generator.batch_size", lambda *_, **__: 4 * alone.observation.image[0].numel())
     torch.set_num_threads(3)
     try:
         shared = generator(10)
     finally:
         torch.set_num_threads(cores)
+    torch.testing.assert_close(shared.scene.source.flux, alone.scene.source.flux, rtol=1e-3, atol=0)
     for name in ("mass", "radius", "x", "y", "sheet"):
         torch.testing.assert_close(getattr(shared.scene.subhaloes, name), getattr(alone.scene.subhaloes, name))
     assert ((shared.observation.image - alone.observation.image) / alone.observation.noise).abs().max() < 0.02

@@ -165,7 +165,8 @@ def test_rendering_never_reads_from_the_device(hst):
     """The meta device holds no values, so any synchronisation with the host would raise."""
     mocks = MockGenerator(device="cpu", multipoles=0.01, haloes={"compensate": True})(3)
     renderer = Renderer(hst, torch.device("meta"), systematics=Systematics(noise_correlation=0.2, psf_error=0.1))
-    assert renderer.observe(mocks.scene).image.shape == (3, 128, 128)
+    observation, factor = renderer.observe_at(mocks.scene, 0, mocks.signal_to_noise)
+    assert (observation.image.shape, factor.shape) == ((3, 128, 128), (3,))
 
 
 def test_unlensed_flux_is_kept_and_a_small_source_does_not_alias(device, scene, hst, library):
