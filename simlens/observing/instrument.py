@@ -135,8 +135,6 @@ def load_instrument(name: str | Path = "hst_acs") -> Instrument:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise InputError(f"{name} must hold lines of the form `key: value`.")
-    if isinstance(values.get("psf"), dict):
-        values["psf"] = parse(Optics, {str(key): value for key, value in values["psf"].items()}, f"{name}: psf.")
     instrument = parse(Instrument, {str(key): value for key, value in values.items()}, f"{name}: ")
     if isinstance(instrument.psf, str):
         return replace(instrument, psf=str(Path(name).parent / instrument.psf))
