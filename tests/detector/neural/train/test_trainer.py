@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from detector.neural.train.example_sets import ArrayExamples, PrefetchedBatches
 from detector.neural.train.module import Objective
 from detector.neural.train.settings import TrainerSettings
+from detector.neural.train.subhalo_examples import mirror
 from detector.neural.train.trainer import NetworkTrainer
 from detector.neural.train.wandb_logger import wandb_run
 from simlens.runtime.runs import Run
@@ -215,3 +216,20 @@ def test_the_sweep_picks_the_rate_that_learns_best(device, tmp_path):
     }
     assert len(losses) == 5
     assert logged(tmp_path / "line", "learning_rate") == [pytest.approx(min(losses, key=losses.get))]
+
+
+def test_eight_steps_show_all_eight_symmetries_of_an_image(tmp_path):
+    image, seen = np.arange(4, dtype=np.float32).reshape(2, 2), set()
+
+    def watching_loss(network, batch):
+        if network.training:
+            seen.add(tuple(batch["image"][0].flatten().tolist()))
+        return network(batch["image"][..., :1]).mean()
+
+    examples = ArrayExamples({"image": np.tile(image, (8, 1, 1, 1))})
+    NetworkTrainer(Run(tmp_path, "test", Shards()), CPU, 0).train(
+        Objective("line", Line(None), watching_loss, mirror),
+        lambda: (examples, examples),
+        TrainerSettings(max_epochs=2, batch_size=2),
+    )
+    assert seen == {tuple(np.rot90(side, turns).flat) for side in (image, image.T) for turns in range(4)}
