@@ -106,8 +106,11 @@ def _say(summary: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator[Run]:
-    """Create or resume the folder of `command` with the dataclass `config` and these input files."""
+def open_run(command: str, config: Any, inputs: Sequence[Path] = (), wait: bool = False) -> Iterator[Run]:
+    """Create or resume the folder of `command` with the dataclass `config` and these input files.
+
+    A folder that another process is writing to is refused, unless `wait` is set.
+    """
     identity = {
         "command": command,
         "simlens": __version__,
@@ -121,7 +124,7 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = ()) -> Iterator
     if path.is_file() or (not ours and any(path.glob("[!.]*"))):
         raise InputError(f"out={path} already holds files that are not a simlens run: choose a new or empty folder.")
     shared = getattr(config, "worker", None) is not None
-    with _locked(path, wait=shared) as lock, suppress(MergedElsewhere):
+    with _locked(path, wait=wait or shared) as lock, suppress(MergedElsewhere):
         if record.exists():
             _check_record(record, text)
         else:

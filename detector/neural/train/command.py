@@ -1,5 +1,6 @@
 """The `train` command: the lens finder, the ResNet-50, then the thresholds."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -40,7 +41,9 @@ def train(**keys: Any) -> Path:
     training = Training(parse_recipe(keys))
     config = training.config
     inputs = [*config.input_files(), *([model_path(config.start_from)] if config.start_from else [])]
-    with open_run("train", config, [*inputs, *([Path(config.input)] if config.input else [])]) as run:
+    inputs += [Path(config.input)] if config.input else []
+    # Tasks of one job that share a folder wait for the one that trains. Were they to fail, SLURM could end the job.
+    with open_run("train", config, inputs, wait=os.environ.get("SLURM_NTASKS", "1") != "1") as run:
         if not run.finished("model.pt"):
             with wandb_run(run, recorded_config(config)) if config.logger == "wandb" else nullcontext() as logged:
                 training.complete(run, NetworkTrainer(run, training.device, config.seed, logged))

@@ -1,8 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from detector.neural.detector import NeuralDetector
 from detector.neural.train.command import Training, train
@@ -42,6 +44,21 @@ def test_two_trainings_in_one_process_give_two_wandb_runs(tmp_path):
     for record in (first, second):
         assert b"resnet-validation_loss" in record.read_bytes()
         assert len(list(record.parent.glob("files/media/images/**/*.png"))) == 8
+
+
+def test_tasks_of_a_slurm_job_that_share_a_folder_wait_for_one_training(tmp_path, monkeypatch):
+    trained, complete = [], Training.complete
+    monkeypatch.setattr(Training, "complete", lambda *args: trained.append(1) or complete(*args))
+    keys = TINY | {"out": tmp_path, "start_from": "euclid_m2", "instrument": "euclid_vis"}
+    with ThreadPoolExecutor(2) as job, FileLock(tmp_path / ".lock"):
+        monkeypatch.delenv("SLURM_NTASKS", raising=False)
+        with pytest.raises(InputError, match="Another simlens process"):
+            job.submit(train, **keys).result()
+        monkeypatch.setenv("SLURM_NTASKS", "2")
+        tasks = [job.submit(train, **keys) for _ in range(2)]
+        assert not wait(tasks, timeout=1).done
+    assert [task.result() for task in tasks] == 2 * [tmp_path / "model.pt"]
+    assert len(trained) == 1
 
 
 def test_images_do_not_depend_on_the_size_of_a_shard(monkeypatch):
