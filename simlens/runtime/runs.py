@@ -120,8 +120,9 @@ def open_run(command: str, config: Any, inputs: Sequence[Path] = (), wait: bool 
     name = f"{command}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]}"
     path = Path("runs", name) if config.out is None else Path(config.out)
     record, text = path / "config.yaml", yaml.safe_dump(identity, sort_keys=False).encode()
+    occupied = any(path.glob("[!.]*"))  # Asked first, as another process may be writing the record just now.
     ours = record.is_file() and (record.read_bytes().startswith(b"command: ") or (path / ".lock").exists())
-    if path.is_file() or (not ours and any(path.glob("[!.]*"))):
+    if path.is_file() or (occupied and not ours):
         raise InputError(f"out={path} already holds files that are not a simlens run: choose a new or empty folder.")
     shared = getattr(config, "worker", None) is not None
     with _locked(path, wait=wait or shared) as lock, suppress(MergedElsewhere):
