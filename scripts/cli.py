@@ -1,6 +1,5 @@
 """`simlens COMMAND key=value …`: finds the command, answers `--help` at once, and reports errors plainly."""
 
-import os
 import signal
 import sys
 from importlib import resources
@@ -43,18 +42,11 @@ def main() -> None:
 
         try:
             launch(command, *COMMANDS[command], arguments)
-        except (InputError, OSError) as error:
-            sys.exit(f"simlens {command}: {_sentence(error)}")
+        except InputError as error:
+            sys.exit(f"simlens {command}: {error}")
         except KeyboardInterrupt:
             print(f"\nsimlens {command}: stopped. The same command resumes it.", file=sys.stderr)
             sys.exit(128 + signal.SIGINT)
-
-
-def _sentence(error: Exception) -> str:
-    """The system's errors come without their number."""
-    if isinstance(error, OSError) and error.errno:
-        return f"{error.filename}: {os.strerror(error.errno)}.".removeprefix("None: ")
-    return str(error)
 
 
 def _help(command: str) -> str:

@@ -15,8 +15,10 @@ from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from submitit.core.utils import UncompletedJobError
 
 from simlens.runtime.errors import InputError
+from simlens.runtime.settings import plain
 
 from .targets import allowing_targets, with_parts
 
@@ -43,7 +45,7 @@ def launch(command: str, module_name: str, settings_name: str, arguments: list[s
         except (InputError, OSError) as error:
             if job.mode == RunMode.MULTIRUN:
                 raise  # Hydra adds a line that says which job it was, which a single run does not need.
-            failures.append(error)
+            failures.append(_sentence(error))  # Dropping the error itself closes any progress bar.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of printing them.
     sys.argv = [f"simlens {command}", *allowing_targets(arguments)]
@@ -51,8 +53,24 @@ def launch(command: str, module_name: str, settings_name: str, arguments: list[s
         task()
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explained(error, arguments, defaults)) from None
+    except OSError as error:
+        raise InputError(_sentence(error)) from None
+    except UncompletedJobError as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".:")
+        raise InputError(f"a job was refused or died ({reason}). Its log, if any, is in runs/sweeps.") from None
+    except RuntimeError as error:
+        if 'Could not detect "srun"' not in str(error):
+            raise
+        raise InputError("this machine has no SLURM: hydra/launcher=submitit_local runs the jobs here.") from None
     if failures:
-        raise failures[0]
+        raise InputError(failures[0])
+
+
+def _sentence(error: Exception) -> str:
+    """The system's errors come without their number."""
+    if isinstance(error, OSError) and error.errno:
+        return f"{error.filename}: {os.strerror(error.errno)}.".removeprefix("None: ")
+    return str(error)
 
 
 def _visible_gpus() -> list[str]:
@@ -62,13 +80,14 @@ def _visible_gpus() -> list[str]:
 
 
 def _defaults(settings: Any) -> dict[str, Any]:
-    """Every key of a settings class with its default, so that Hydra refuses any other key."""
+    """Every key of a settings class with its default, so that Hydra refuses any other key.
+
+    Tuples become lists, since OmegaConf lets nothing but a tuple replace a tuple.
+    """
     values = {}
     for field in dataclasses.fields(settings):
         value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = dataclasses.asdict(value)
-        values[field.name] = MISSING if value is dataclasses.MISSING else value
+        values[field.name] = MISSING if value is dataclasses.MISSING else plain(value)
     return values
 
 

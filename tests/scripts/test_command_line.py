@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import submitit
 import yaml
 from astropy.io import fits
 from simlens.scripts.cli import COMMANDS
+from submitit.core.utils import UncompletedJobError
 
 from inference.forecast import forecast
 from simlens import Catalogue, load_library
@@ -83,6 +85,21 @@ def test_a_repeated_command_prints_its_message_and_its_result_and_nothing_else(s
     again = subprocess.run([Path(sys.executable).with_name("simlens"), *keys], capture_output=True, text=True)
     assert again.stdout == f"{path}\n"
     assert again.stderr == json.loads(Path(path).with_name("summary.json").read_text())["message"] + "\n"
+
+
+def test_slurm_jobs_without_slurm_get_one_sentence(simlens, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit, match="has no SLURM"):
+        simlens("mock", "--multirun", "hydra/launcher=submitit_slurm")
+
+
+def test_a_job_that_dies_gets_one_sentence(simlens, monkeypatch):
+    def died(*arguments):
+        raise UncompletedJobError("Job 1 has not produced any output")
+
+    monkeypatch.setattr(submitit.AutoExecutor, "map_array", died)
+    with pytest.raises(SystemExit, match="refused or died .Job 1 has not"):
+        simlens("mock", "--multirun", "hydra/launcher=submitit_local")
 
 
 def test_awkward_paths_and_sweeps(simlens):

@@ -1,5 +1,6 @@
 """Users' own parts on the command line."""
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,11 @@ def test_a_function_stands_for_itself_and_its_keywords_can_be_swept(simlens, my_
     assert_made_with(other, relation=lambda mass: my_parts["radii"](mass, 0.5))
     record = yaml.safe_load(Path(other).with_name("config.yaml").read_text())
     assert record["config"]["haloes"]["relation"]["name"] == "radii"
+
+
+def test_a_key_whose_default_is_empty_takes_a_part_too(simlens, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("detector.detect"), "detect", lambda **keys: keys["model"])
+    assert simlens("detect", "input=a.h5", "model._target_=my_parts.Cored", "model.core=2") == ["Cored(core=2)"]
 
 
 @pytest.mark.parametrize(
