@@ -62,7 +62,7 @@ def _faults(errors: Sequence[ErrorDetails], value: Any, key: str = "") -> list[s
         first, *rest = error["loc"]
         given = isinstance(first, int) or not key or (isinstance(value, Mapping) and first in value)
         group = inner if given or (error["type"] == "missing" and not rest) else forms
-        group.setdefault(first, []).append(error | {"loc": tuple(rest)})  # type: ignore[typeddict-item]
+        group.setdefault(first, []).append(error | {"loc": tuple(rest)})
     for name, group_errors in inner.items():
         part = value.get(name) if isinstance(value, Mapping) else None
         faults += _faults(group_errors, part, f"{key}.{name}".removeprefix("."))

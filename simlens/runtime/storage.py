@@ -19,7 +19,7 @@ def atomic(path: str | Path) -> Iterator[Path]:
     If the disk refuses the file, any library's error becomes a `StorageError`.
     """
     path = Path(path)
-    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    scratch = path.with_name(f".partial-{os.getpid()}.{path.name}")  # torch refuses a hidden name without a suffix.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
@@ -41,6 +41,8 @@ def _refusal(scratch: Path, error: Exception) -> int | None:
     """The errno with which the disk refuses `scratch`, if it does. HDF5, torch and astropy each hide it."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return error.errno
+    if "Not enough free space" in str(error):  # NumPy asks first for a large array, and so never fills the disk.
+        return errno.ENOSPC
     try:
         scratch.parent.mkdir(parents=True, exist_ok=True)
         with scratch.open("ab") as file:

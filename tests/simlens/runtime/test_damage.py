@@ -179,8 +179,19 @@ def test_every_library_gives_the_same_sentence_when_the_disk_refuses(tmp_path, w
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
 
 
+def test_an_array_too_large_for_the_room_that_is_left_gets_the_same_sentence(tmp_path):
+    with pytest.raises(StorageError, match="No space left on device"), atomic(tmp_path / "maps.fits"):
+        raise OSError("Not enough free space to write 80000000 bytes after offset 2880")  # NumPy's, through astropy.
+
+
 @pytest.mark.parametrize("error", [RuntimeError("CUDA out of memory"), FileNotFoundError(errno.ENOENT, "no input")])
 def test_other_errors_are_not_blamed_on_the_disk(tmp_path, error):
     with pytest.raises(type(error)) as caught, atomic(tmp_path / "result"):
         raise error
     assert caught.value is error and not list(tmp_path.iterdir())
+
+
+def test_torch_can_save_under_a_name_without_a_suffix(tmp_path):
+    with atomic(tmp_path / "model") as scratch:
+        torch.save(torch.ones(3), scratch)
+    assert torch.load(tmp_path / "model").tolist() == [1, 1, 1]
