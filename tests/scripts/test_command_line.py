@@ -98,7 +98,7 @@ def test_a_job_that_dies_gets_one_sentence(simlens, monkeypatch):
         raise UncompletedJobError("Job 1 has not produced any output")
 
     monkeypatch.setattr(submitit.AutoExecutor, "map_array", died)
-    with pytest.raises(SystemExit, match="refused or died .Job 1 has not"):
+    with pytest.raises(SystemExit, match=r"refused or died \(Job 1 has not"):
         simlens("mock", "--multirun", "hydra/launcher=submitit_local")
 
 
