@@ -61,7 +61,7 @@ class MockGenerator:
             config.f_sub, config.log_m_hm, config.log_m_cutoff, config.haloes.mass_function
         )
         self.origin = Origin(
-            config.written_out(),
+            replace(config, instrument=self.instrument).written_out(),
             self.distances.name,
             self.distances.hubble_constant,
             config.haloes.shape.mass_definition,
@@ -79,9 +79,10 @@ class MockGenerator:
 
     def __call__(self, indices: int | Iterable[int]) -> Mocks:
         """The mocks with these indices, or the first `indices` of them."""
-        index = list(range(indices) if isinstance(indices, int) else indices)
-        if not index or min(index) < 0:
-            raise InputError("Ask for one or more mocks, by indices from 0 up.")
+        numbers = np.array(list(indices)) if isinstance(indices, Iterable) else np.arange(indices)
+        if numbers.dtype.kind not in "iu" or not numbers.size or not 0 <= numbers.min() <= numbers.max() < 2**63:
+            raise InputError("Ask for one or more mocks, by whole numbers from 0 up.")
+        index = numbers.tolist()
         # While a GPU renders one piece, the host draws the next. Only the fluxes, at the end, are waited for.
         grid = self.renderer.grid
         pixels = batch_size(self.renderer.device, cpu=0, gpu=_PIXELS_PER_PIECE)

@@ -29,7 +29,7 @@ class Batch:
 
     def __getitem__(self, index: Any) -> Self:
         """Select rows. A single integer gives a batch of one."""
-        rows = [index] if isinstance(index, int) else index
+        rows = [int(index)] if isinstance(index, int) or getattr(index, "ndim", None) == 0 else index
         return self.map(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:

@@ -131,3 +131,12 @@ def test_a_deeper_exposure_sees_the_same_sources(device, hst):
     assert torch.equal(same.signal_to_noise, usual.signal_to_noise)
     assert same.origin == usual.origin
     torch.testing.assert_close(same.observation.image, usual.observation.image)
+
+
+def test_indices_are_any_whole_numbers(mocks):
+    generator = MockGenerator(device="cpu", subhaloes="none", **SMALL)
+    assert generator(np.int64(2)).names == generator(torch.arange(2)).names == ["test-0-0", "test-0-1"]
+    assert mocks[np.int64(2)].names == mocks[torch.tensor(2)].names == ["test-3-12"]
+    for indices in (0, 2.5, [1.5], [-1], [2**63]):
+        with pytest.raises(InputError, match="whole numbers"):
+            generator(indices)
