@@ -8,4 +8,5 @@
 #   log_m_hm=null   null is CDM                  multipoles=0|0.01|0.03
 #   f_sub=0.01      mass fraction in subhaloes   lens_light=subtracted|present|none
 #   sources=FILE    from `simlens sources`       size=128
+#   reference_instrument=hst_acs   sources get their S/N in this one, and keep their magnitudes in `instrument`
 defaults: [base, _self_]

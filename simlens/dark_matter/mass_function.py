@@ -54,7 +54,10 @@ def _cold_mass(shape: Shape) -> float:
 
 @dataclass(frozen=True)
 class MassFunction:
-    """Counts per solar mass of host. `f_sub` is the share of the host's mass in subhaloes if it were cold."""
+    """How many subhaloes there are of each mass from 1e6 to 1e11 M☉. Counts are per solar mass of the host lens.
+
+    `f_sub` is the share of the host's mass that would be in subhaloes if dark matter were cold.
+    """
 
     f_sub: float = 0.01
     log_m_hm: float | None = None

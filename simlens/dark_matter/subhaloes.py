@@ -53,11 +53,13 @@ class HaloSettings:
     scatter: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Log-normal, in dex of radius."""
     warm_concentrations: bool = False
+    """Make haloes near or below the half-mode mass wider than cold ones."""
     compensate: bool = False
     """Add a negative sheet that cancels a population's expected mass within 2θ_E."""
 
     @property
     def shape(self) -> HaloProfile:
+        """The profile, as an object."""
         if not isinstance(self.profile, str):
             return self.profile
         if self.profile == "truncated_nfw":

@@ -68,7 +68,11 @@ class Lens(Batch):
         multipole_angle: Value = (0.0, 0.0, 0.0),
         elliptical_multipoles: bool = False,
     ) -> Self:
-        """Lenses from numbers or arrays, which broadcast."""
+        """Lenses from numbers or arrays, which broadcast.
+
+        `einstein_radius` and the centre `x`, `y` are in arcsec. The density falls as r^−`slope`, so 2 is isothermal.
+        `position_angle` is of the major axis, in radians anticlockwise from +x. Multipoles are of orders 1, 3 and 4.
+        """
         columns = _columns(einstein_radius, slope, axis_ratio, position_angle, x, y, shear_1, shear_2)
         radius, gamma, ratio = columns[:3]
         if not ((radius > 0) & (gamma > 1) & (gamma < 3) & (ratio >= 0.1) & (ratio <= 1)).all():
@@ -109,7 +113,11 @@ class Source(Batch):
         angle: Value = 0.0,
         parity: Value = 1.0,
     ) -> Self:
-        """Sources from numbers or arrays, which broadcast."""
+        """Sources from numbers or arrays, which broadcast.
+
+        `galaxy` is a row of `library`, which is scaled to `half_light_radius` in arcsec and to an unlensed `flux` in
+        e⁻/s, mirrored if `parity` is −1, turned anticlockwise by `angle` in radians, and put at `x`, `y` in arcsec.
+        """
         index, radius, *placement = _columns(galaxy, half_light_radius, flux, x, y, angle, parity)
         if not ((radius > 0) & (index >= 0) & (index < len(library))).all():
             raise InputError(f"A source needs half_light_radius > 0 and 0 ≤ galaxy < {len(library)}.")
@@ -129,7 +137,7 @@ class LensLight(Batch):
 
     @classmethod
     def of(cls, flux: Value, half_light_radius: Value) -> Self:
-        """Lens galaxies from numbers or arrays, which broadcast."""
+        """Lens galaxies from a `flux` in e⁻/s and a `half_light_radius` in arcsec, as numbers or arrays."""
         return cls(*_columns(flux, half_light_radius))
 
 
@@ -151,7 +159,10 @@ class Subhaloes(Batch):
     def of(
         cls, mass: Value, x: Value, y: Value, radius: Value | None = None, profile: HaloProfile | None = None
     ) -> Self:
-        """Haloes from numbers, [N] arrays (one image) or [B, N] arrays. `radius` defaults to the CDM r_max."""
+        """Haloes from numbers, [N] arrays (one image) or [B, N] arrays.
+
+        `mass` is in M☉, `x` and `y` in arcsec, and `radius` in kpc. The defaults are NFW haloes with the r_max of CDM.
+        """
         if radius is None:
             radius = cold_r_max(torch.as_tensor(mass).detach().clamp(min=1).cpu().numpy())
         masses, radii, xs, ys = (torch.atleast_2d(column) for column in _columns(mass, radius, x, y))

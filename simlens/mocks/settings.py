@@ -32,11 +32,13 @@ class SkySettings:
     sources: PathText | None = None
     """A source library; None is the built-in one."""
     cosmology: PathText = "Planck15"
+    """The name of an astropy cosmology, or an ECSV file that astropy wrote."""
     population: Population = field(default_factory=Population)
     multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
     """The largest amplitude of each of orders 1, 3 and 4: the paper's levels are 0, 0.01 and 0.03."""
     multipole_shape: Literal["circular", "elliptical"] = "circular"
     lens_light: Literal["subtracted", "present", "none"] = "subtracted"
+    """Of a `subtracted` lens galaxy, only the noise stays."""
     haloes: HaloSettings = field(default_factory=HaloSettings)
     systematics: Systematics = field(default_factory=Systematics)
 
@@ -82,11 +84,16 @@ class MockSettings(SkySettings):
     split: Split = "test"
     """Splits share no galaxy and no random number."""
     subhaloes: Literal["none", "training", "population"] = "population"
+    """A whole `population` from the mass function, or a few heavy haloes for `training`."""
     f_sub: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """The fraction of the lens's mass within 2θ_E that is in subhaloes, if dark matter is cold."""
     log_m_hm: LogMass | None = None
+    """log10 of the half-mode mass in M☉; None is cold dark matter."""
     log_m_cutoff: Annotated[float, Field(ge=0, le=11)] | None = None
+    """Haloes lighter than this, in log10 M☉, are left out."""
     training: TrainingHaloes = field(default_factory=TrainingHaloes)
     exact: bool = False
+    """Sum every subhalo directly in float64, which is much slower."""
 
 
 def describe_instrument(instrument: Instrument) -> str:

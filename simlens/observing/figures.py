@@ -31,7 +31,7 @@ def panels(titles: Sequence[str], columns: int, margin: float = 0.4) -> tuple[Fi
 
 
 def gallery(observation: Observation, titles: Sequence[str] = (), columns: int = 4) -> Figure:
-    """A panel for each image."""
+    """A figure with a panel for each image, which shows S/N per pixel on an arcsinh stretch."""
     figure, grid = panels(titles or [""] * len(observation), columns)
     for i, axes in enumerate(grid):
         show_image(axes, observation[i])
