@@ -50,6 +50,7 @@ def test_a_catalogue_holds_the_whole_truth(device, tmp_path, subhaloes):
         assert json.loads(file.attrs["config"])["subhaloes"] == subhaloes
     assert {file.name for file in tmp_path.glob("[!.]*")} == {
         "catalogue.h5",
+        "checksums.sha256",
         "config.yaml",
         "summary.json",
         "mocks.png",
