@@ -16,7 +16,7 @@ from simlens.commands import mock
 LAUNCHER = "--multirun", "hydra/launcher=submitit_slurm", "hydra.launcher.cpus_per_task=1", "worker=range(2)"
 
 if __name__ == "__main__":
-    shutil.rmtree(folder := scratch("cluster").path.absolute(), ignore_errors=True)
+    shutil.rmtree(folder := scratch("cluster").folder.absolute(), ignore_errors=True)
     cases = {
         mock: {"n": 300},
         detect: {"input": folder / "mock-one" / "catalogue.h5"},

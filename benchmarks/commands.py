@@ -18,7 +18,7 @@ from astropy.io import fits
 from records import record, scratch
 
 from inference.forecast import Results
-from sensitivity.maps.map import read_maps, save_maps
+from sensitivity.maps.file import read_maps, save_maps
 from simlens import MockGenerator
 from simlens.lens_table import write_lens_table
 
@@ -82,7 +82,7 @@ def write_inputs(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    (folder := scratch("commands").path).mkdir(parents=True, exist_ok=True)
+    (folder := scratch("commands").folder).mkdir(parents=True, exist_ok=True)
     if not Path(folder, "found-100000.csv").exists():
         write_inputs(folder)
     for case in parser.parse_args().cases:

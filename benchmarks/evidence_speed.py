@@ -17,7 +17,8 @@ from records import record
 from slacs import SLACS
 
 from detector.fit import macro
-from detector.imaging.smooth import Hints, ModelSettings, fit_cutout, remeshed
+from detector.imaging.smooth import ModelSettings, fit_cutout, remeshed
+from detector.prepare.cutouts import Hints
 from simlens.lens_table.rows import read_lens_table
 
 if __name__ == "__main__":
@@ -26,7 +27,9 @@ if __name__ == "__main__":
     python = parser.parse_args().python
     torch.set_grad_enabled(False)
     (row,) = (row for row in read_lens_table(SLACS) if row.name == "J0946+1006")
-    smooth = fit_cutout(row.load(), Hints(), ModelSettings(source_pixels=(300,), regularisation="gradient"))[0]
+    smooth = fit_cutout(
+        row.load(), Hints(), ModelSettings(multipoles=0, source_pixels=(300,), regularisation="gradient")
+    )[0]
     cutout, cells, lens = smooth.cutout, smooth.cutout.cells, macro.as_lens(smooth.parameters[None])
     x, y = (torch.tensor(axis)[..., None] for axis in cutout.grid)
     fitted = (((x - cells.x).abs() < cells.side / 2) & ((y - cells.y).abs() < cells.side / 2)).any(-1)

@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 from records import record, scratch
 
-from detector.detect import score_cutouts
 from detector.neural.detector import NeuralDetector
 from detector.neural.train.images import BLOCK, real_conditions, with_neighbours
+from detector.prepare.cutouts import prepare
 from simlens import MockGenerator, load_library
 from simlens.observing.render import Systematics
 
@@ -31,7 +31,7 @@ def verdicts(detector, sky, case, rows):
     generator = MockGenerator(subhaloes="none", instrument=config["instrument"], population=config["population"], **sky)
     mocks = generator(rows)
     observation = (with_neighbours(mocks, generator, 1) if case.startswith("neighbours") else mocks).observation
-    found = score_cutouts(detector, observation) if case.endswith("_masked") else detector(observation)
+    found = detector.judge_prepared(prepare(observation)) if case.endswith("_masked") else detector(observation)
     return {"detected": found.detected, "score": found.score, "galaxy": mocks.scene.source.galaxy.numpy()}
 
 

@@ -17,7 +17,7 @@ import yaml
 from records import FOLDER, scratch
 
 from sensitivity.commands import excess
-from sensitivity.maps.map import read_maps, save_maps
+from sensitivity.maps.file import read_maps, save_maps
 
 SKIES = {
     "m1": {"cutoff_trials": 60_000},
@@ -57,6 +57,6 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=SKIES)
     parser.add_argument("--worker", type=int)
     options = parser.parse_args()
-    folder = excess(**keys(options.model), worker=options.worker, out=scratch(f"excess-{options.model}").path).parent
+    folder = excess(**keys(options.model), worker=options.worker, out=scratch(f"excess-{options.model}").folder).parent
     if not options.worker:
         ship(options.model, folder)

@@ -13,14 +13,15 @@ import torch
 from records import FOLDER, record, scratch
 
 from detector.detect import detect
-from detector.imaging.detector import ImagingDetector, is_detection
+from detector.imaging.detector import ImagingDetector
 from detector.imaging.mass import KINDS
+from detector.imaging.result import SHORTFALL
 from sensitivity.imaging import imaging
-from sensitivity.maps.from_evidence import SHORTFALL, imaging_map
+from sensitivity.maps.labels import map_grid
 from sensitivity.samples.sample import LensSample
 from simlens.lens_table import write_lens_table
-from simlens.mocks.generator import SkySettings
 from simlens.mocks.populations import Population
+from simlens.mocks.settings import SkySettings
 from simlens.observing.observation import Observation
 from simlens.observing.render import Systematics
 from simlens.runtime.tables import read_table, write_table
@@ -29,17 +30,13 @@ BRIGHT = Population(signal_to_noise=(150, 400), z_lens=(0.15, 0.4))
 """Like the SLACS lenses that have been searched."""
 
 
-def screen(seed):
-    sample, detector = LensSample.drawn(SkySettings(seed=seed), 200), ImagingDetector()
+def screen(seed, lenses=200):
+    sample, detector = LensSample.drawn(SkySettings(seed=seed), lenses), ImagingDetector()
 
     def one(lens):
-        fit = detector.analyse(sample.observe(sample.scene[lens.start], [(seed, lens.start)]))
-        values = (
-            fit["status"],
-            fit.get("delta_log_evidence", np.nan),
-            is_detection(fit),
-            fit.get("einstein_radius", np.nan),
-        )
+        result = detector.analyse(sample.observe(sample.scene[lens.start], [(seed, lens.start)]))
+        delta = result.candidate.best.delta_log_evidence if result.candidate else np.nan
+        values = result.status, delta, result.detected, result.lens.einstein_radius if result.smooth else np.nan
         return {
             key: np.array([value]) for key, value in zip(("status", "delta", "detected", "radius"), values, strict=True)
         }
@@ -66,7 +63,7 @@ def command(seed):
     for lens in range(20):
         scene, row = (
             sample.scene[lens],
-            {"name": sample.names[lens], "true_log_mass": None, "true_x": None, "true_y": None},
+            {"name": sample.lenses[lens].name, "true_log_mass": None, "true_x": None, "true_y": None},
         )
         if lens >= 10:
             log_mass, x, y = _places(sample, lens, random, 1)[0] + [0.3, 0, 0]
@@ -78,16 +75,17 @@ def command(seed):
             }
         images.append(sample.observe(scene, [(seed, lens)]))
         truth.append(row)
-    table = write_lens_table(scratch(f"cutouts-{seed}").path, Observation.join(images), sample.names)
+    table = write_lens_table(scratch(f"cutouts-{seed}").folder, Observation.join(images), sample.names)
     results = (
-        read_table(job(input=table, out=scratch(f"{job.__name__}-{seed}").path), []) for job in (imaging, detect)
+        read_table(job(input=table, out=scratch(f"{job.__name__}-{seed}").folder), []) for job in (imaging, detect)
     )
     for row, ours, network in zip(truth, *results, strict=True):
         columns = (
             "status",
             "detected",
             "delta_log_evidence",
-            "log_subhalo_mass",
+            "profile",
+            "log_subhalo_mass_pseudo_jaffe",
             "x_pixel",
             "y_pixel",
             "failed_criteria",
@@ -108,16 +106,10 @@ def refits(seed):
 
 def _places(sample, lens, random, count):
     """[count, 3] the linear limit's log mass, x and y, at random among its most sensitive quarter."""
-    detector = ImagingDetector()
-    fit = detector.analyse(sample.observe(sample.scene[lens], [(sample.seed, lens, 0)]), "scan")
-    one = imaging_map("", fit, "pseudo_jaffe", detector, None)
-    pixels = random.choice(
-        np.argwhere(one.log_mass < np.percentile(one.log_mass[np.isfinite(one.log_mass)], 25)), count
-    )
-    offsets = (pixels[:, ::-1] - len(one.log_mass) // 2) * one.pixel_scale
-    return np.column_stack(
-        [one.log_mass[*pixels.T] - SHORTFALL, offsets + np.array([one.header["XCENTRE"], one.header["YCENTRE"]])]
-    )
+    x, y, inside = map_grid(sample.host(lens), sample.pixel_scale(lens))
+    log_mass = np.where(inside, sample.limits(lens, ImagingDetector(), x, y), np.nan)
+    pixels = random.choice(np.argwhere(log_mass < np.percentile(log_mass[np.isfinite(log_mass)], 25)), count).T
+    return np.column_stack([log_mass[*pixels] - SHORTFALL, x[*pixels], y[*pixels]])
 
 
 def _refit(sample, lenses):
@@ -133,6 +125,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=("screen", "command", "refits"))
     parser.add_argument("--seed", type=int, default=32)
+    parser.add_argument("--lenses", type=int, default=200, help="for screen")
     options = parser.parse_args()
     with torch.no_grad():
-        globals()[options.part](options.seed)
+        globals()[options.part](options.seed, *[options.lenses] * (options.part == "screen"))

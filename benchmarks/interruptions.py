@@ -53,7 +53,7 @@ def attempt(folder, line, out, seconds=None):
 
 
 if __name__ == "__main__":
-    shutil.rmtree(folder := scratch("interruptions").path, ignore_errors=True)
+    shutil.rmtree(folder := scratch("interruptions").folder, ignore_errors=True)
     write_lens_table(folder / "cutouts", MockGenerator(subhaloes="none", size=80)(3).observation, list("abc"))
     random.seed(0)
     for result, line in CASES.items():

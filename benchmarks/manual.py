@@ -53,7 +53,7 @@ def write_inputs():
 
 
 if __name__ == "__main__":
-    shutil.rmtree(folder := scratch("manual").path, ignore_errors=True)
+    shutil.rmtree(folder := scratch("manual").folder, ignore_errors=True)
     folder.mkdir(parents=True)
     os.chdir(folder)
     write_inputs()

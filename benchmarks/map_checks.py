@@ -13,15 +13,18 @@ import numpy as np
 from records import record, scratch
 
 from detector.neural.detector import NeuralDetector
-from sensitivity.commands import MapSettings, sensitivity
+from sensitivity.commands import sensitivity
 from sensitivity.excess.experiments import collect
 from sensitivity.excess.trials import Experiment
-from sensitivity.maps.adaptive import as_map, map_grid, measure_map
+from sensitivity.maps.adaptive import measure_maps
+from sensitivity.maps.file import read_maps
+from sensitivity.maps.labels import labelled, map_grid
 from sensitivity.maps.ladder import LADDER, STEP, climb, lightest
-from sensitivity.maps.map import reach, read_maps
+from sensitivity.maps.map import reach
+from sensitivity.maps.survey import MapSettings
 from sensitivity.samples.sample import LensSample
 from simlens import MassFunction
-from simlens.mocks.generator import SkySettings
+from simlens.mocks.settings import SkySettings
 
 PIXELS, PASSES, COLD = 200, 4, MassFunction()
 
@@ -31,14 +34,14 @@ def benchmark_sample():
 
 
 def benchmark_maps():
-    return list(read_maps(scratch("excess-m1").path / "sensitivity.fits"))
+    return list(read_maps(scratch("excess-m1").folder / "sensitivity.fits"))
 
 
 def ladder():
     sample, detector = benchmark_sample()
     for lens in range(3):
-        one = as_map(sample, lens, detector, measure_map(sample, lens, detector, MapSettings().calls))
-        x, y, _ = map_grid(sample.hosts[lens], one.pixel_scale)
+        one = labelled(sample, lens, detector, *measure_maps(sample, [lens], detector, MapSettings().calls))
+        x, y, _ = map_grid(sample.host(lens), one.pixel_scale)
         pixels = np.random.default_rng(lens).choice(np.flatnonzero(np.isfinite(one.log_mass)), PIXELS, replace=False)
         job = partial(climb, sample, lens, detector, *(np.tile(axis.flat[pixels], PASSES) for axis in (x, y)))
         passes = scratch("ladder").gather(str(lens), PASSES * PIXELS, 10, job)["detected"].reshape(PASSES, PIXELS, -1)
@@ -55,7 +58,7 @@ def ladder():
 def plain():
     (sample, detector), maps = benchmark_sample(), benchmark_maps()
     for lens in np.argsort([-one.expected(COLD) for one in maps])[:2].tolist():
-        alone = replace(sample, names=[sample.names[lens]], scene=sample.scene[lens], hosts=[sample.hosts[lens]])
+        alone = sample.select([lens])
         for stratified, trials in ((False, 2000), (True, 1000)):
             experiment, run = (
                 Experiment("mass_function", COLD, trials, stratified),
@@ -73,7 +76,7 @@ def concentration():
         keys = {
             "lenses": 10,
             "haloes": {"concentration_factor": factor},
-            "out": scratch(f"concentration-{factor}").path,
+            "out": scratch(f"concentration-{factor}").folder,
         }
         maps = list(read_maps(sensitivity(**keys)))
         counts, errors = np.array([(one.expected(COLD), one.header["MUERROR"]) for one in maps]).T

@@ -7,11 +7,13 @@ from matplotlib import colormaps
 
 from inference.forecast import Results
 from inference.likelihoods.models import LOG_M_HM
+from inference.likelihoods.pseudo_masses import PseudoMassLikelihood
 from inference.likelihoods.rate_factor import RateFactor
 from inference.likelihoods.survey import Survey
 from inference.posterior.half_mode import AXIS_LABEL, Posterior
 from sensitivity.excess.measurement import Excess
-from sensitivity.maps.map import Exposure, reach, read_maps
+from sensitivity.maps.file import read_maps
+from sensitivity.maps.map import Exposure, reach
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
 from simlens import MassFunction
 from simlens.runtime.results import Figure
@@ -97,7 +99,11 @@ def odds(axes, detections):
     exposure, random = exposures["m1"], np.random.default_rng(0)
     chance = exposure.expected([MassFunction()])[0] + 1e-9
     found = [np.isin(range(100), random.choice(100, detections, False, chance / chance.sum())) for _ in range(30)]
-    terms = {"Maps alone": None, "Measured excess": RateFactor.of(excesses["m1"]), "μ$_\\mathrm{pop}$": pseudos["m1"]}
+    terms = {
+        "Maps alone": None,
+        "Measured excess": RateFactor.of(excesses["m1"]),
+        "μ$_\\mathrm{pop}$": PseudoMassLikelihood(pseudos["m1"]),
+    }
     for colour, (name, term) in enumerate(terms.items()):
         curves = np.exp([Posterior(Survey(exposure, one).log_likelihood(0.01, term)).log_odds_vs_cdm for one in found])
         axes.semilogy(LOG_M_HM, np.median(curves, 0), f"C{colour}", label=name)

@@ -1,68 +1,63 @@
 """The 11 lenses of Vegetti et al., and a second reduction of J0946+1006. SIMLENS_DATA names the folder with both.
 
-imaging  `simlens imaging`, and the posterior on f and α under our limits and the paper's.
+run      `simlens run`, which includes gravitational imaging of every image.
+second   `simlens imaging` of the second reduction.
 nested   J0946+1006 with evidence=nested.
-run      `simlens run`.
 """
 
 import argparse
-import json
+import gzip
 import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 from records import FOLDER, scratch
 
-from inference.chain.command import run
-from inference.commands import posterior
+from inference.chain import run
 from sensitivity.imaging import imaging
-from simlens.runtime.tables import read_table, write_table
+from simlens.runtime.tables import write_table
 
 DATA = Path(os.environ["SIMLENS_DATA"]).absolute()
 SLACS = DATA / "slacs" / "lenses.csv"
+ROOT = Path(__file__).parents[1]
 
 
 def table(name, *rows):
-    write_table(path := scratch("slacs-tables").path / f"{name}.csv", list(rows[0]), rows)
+    write_table(path := scratch("slacs-tables").folder / f"{name}.csv", list(rows[0]), rows)
     return path
 
 
-def search(worker):
-    folder = imaging(input=SLACS, out=scratch("slacs-imaging").path, worker=worker).parent
-    if worker:
-        return
+def chain(worker):
+    folder = run(input=SLACS, out=scratch("slacs-run").folder, worker=worker).parent
+    for name in ("detections.csv", "imaging.csv", "summary.json"):
+        shutil.copy(folder / name, FOLDER / f"slacs_{name}")
+    shutil.copy(next(folder.glob("lenses/*J0946*")), ROOT / "docs" / "figures" / "j0946.png")
+    reference = ROOT / "inference" / "reference" / "slacs" / "sensitivity.fits.gz"
+    reference.parent.mkdir(exist_ok=True)
+    reference.write_bytes(gzip.compress((folder / "sensitivity.fits").read_bytes(), mtime=0))
+
+
+def second(worker):
     files = {"file": "data", "noise": "noise_map", "psf": "psf", "mask": "mask_extra_galaxies"}
     row = {column: DATA / "j0946_second_reduction" / f"{stem}.fits" for column, stem in files.items()}
-    row |= {"z_lens": 0.222, "z_source": 0.609, "pixel_scale": 0.05}
-    both = table("second", row | {"name": "its own mask"}, row | {"name": "automatic mask", "mask": None})
-    shutil.copy(imaging(input=both, out=scratch("slacs-second").path), FOLDER / "j0946_second.csv")
-    shutil.copy(folder / "imaging.csv", FOLDER / "slacs_imaging.csv")
-
-    rows = [{column: row.label(column) for column in row.columns} for row in read_table(folder / "imaging.csv", [])]
-    published = {"log_subhalo_mass": np.log10(3.51e9), "log_subhalo_mass_error": 0.15 / 3.51 / np.log(10)}
-    papers, results = table("papers", *(row | published for row in rows)), {}
-    for name, detections, heaviest in (("ours", folder / "imaging.csv", 4e10), ("paper_limits", papers, 4e9)):
-        keys = {"sensitivity": folder / "sensitivity.fits", "detections": detections, "heaviest": heaviest}
-        result = posterior(**keys, mass_function="power_law", out=scratch(f"slacs-power-law-{name}").path)
-        results[name] = json.loads(result.with_name("summary.json").read_text())
-    (FOLDER / "slacs_power_law.json").write_text(json.dumps(results, indent=1) + "\n")
+    row |= {"name": "J0946+1006", "z_lens": 0.222, "z_source": 0.609, "pixel_scale": 0.05}
+    # Each is a lens of its own, so that neither is checked against the other.
+    results = [
+        imaging(input=table(name, row | keys), out=scratch(f"slacs-{name}").folder).read_text().splitlines(True)
+        for name, keys in (("own", {"band": "its own mask"}), ("automatic", {"band": "automatic mask", "mask": None}))
+    ]
+    (FOLDER / "j0946_second.csv").write_text("".join(results[0] + results[1][1:]))
 
 
 def nested(worker):
+    """Without multipoles, whose six more parameters would make the sampling far slower."""
     row = {"name": "J0946+1006", "file": SLACS.with_name("J0946+1006_F814W.fits"), "z_lens": 0.222, "z_source": 0.609}
-    result = imaging(input=table("nested", row), evidence="nested", out=scratch("slacs-nested").path)
+    result = imaging(input=table("nested", row), evidence="nested", multipoles=0, out=scratch("slacs-nested").folder)
     shutil.copy(result, FOLDER / "j0946_nested.csv")
 
 
-def chain(worker):
-    folder = run(input=SLACS, out=scratch("slacs-run").path, worker=worker).parent
-    for name in ("detections.csv", "summary.json"):
-        shutil.copy(folder / name, FOLDER / f"slacs_{name}")
-
-
 if __name__ == "__main__":
-    parts = {"imaging": search, "nested": nested, "run": chain}
+    parts = {"run": chain, "second": second, "nested": nested}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--worker", type=int)

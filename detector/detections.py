@@ -1,13 +1,13 @@
-"""What every detector returns, and all that later stages may know about one."""
+"""What a detector says of a batch of images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, runtime_checkable
+from typing import Self
 
 import numpy as np
 
-from simlens.observing.observation import Observation
-
 OK = "ok"
+"""The status of an image that has a verdict. Any other status is the reason why it has none."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Detections:
     """One entry per image. Where `status` is not "ok", the numbers are NaN and `detected` is false."""
 
     score: np.ndarray
+    """Higher where a subhalo is more likely."""
     detected: np.ndarray
     status: np.ndarray
     x_pixel: np.ndarray
@@ -27,37 +28,16 @@ class Detections:
         score, x, y = np.full((3, 1), np.nan)
         return cls(score, np.zeros(1, bool), np.array([status]), x, y)
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """One after the other."""
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
-class Detector(Protocol):
-    """Turns observations into detections."""
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return type(self)(*(column[rows] for column in vars(self).values()))
 
-    @property
-    def threshold(self) -> float:
-        """The score above which an image is a detection."""
-
-    @property
-    def false_positive_rate(self) -> float:
-        """The share of smooth lenses that pass `threshold`."""
-
-    @property
-    def mass_definition(self) -> str: ...
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes whenever verdicts could: with the weights, the fit or the threshold."""
-
-    def __call__(self, observation: Observation) -> Detections: ...
-
-
-@runtime_checkable
-class Predictor(Protocol):
-    """A detector that can also say, cheaply, how strongly it expects to respond."""
-
-    def predict(
-        self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray
-    ) -> np.ndarray:
-        """Expected significance [M, N] of each of M NFW haloes at each of N positions.
-
-        `smooth` holds several noisy images of one lens without subhaloes. `mass` is M_max / (π Σ_crit) in
-        arcsec², and `scale`, `x` and `y` are in arcsec. Only the order of the results need be right.
-        """
+    def updated(self, rows: np.ndarray, new: Self) -> Self:
+        """With the entries `rows` taken from `new`."""
+        order = np.arange(len(self.score))
+        order[rows] = len(order) + np.arange(len(rows))
+        return self.join([self, new])[order]

@@ -7,8 +7,10 @@ from typing import Self
 import numpy as np
 
 from inference.likelihoods.models import LOG_M_HM, model_index
+from inference.likelihoods.pseudo_masses import PseudoMassLikelihood
 from inference.likelihoods.rate_factor import RateFactor
-from inference.likelihoods.survey import Survey, Term
+from inference.likelihoods.scores import ScoreLikelihood
+from inference.likelihoods.survey import Likelihood, MapsAlone, Survey
 from inference.posterior.half_mode import Posterior
 from sensitivity.excess.measurement import Excess
 from sensitivity.excess.scores import ScoreModel
@@ -22,7 +24,7 @@ class HeldOut:
     """Each likelihood as learned from the even trials, and the odd ones."""
 
     exposure: Exposure
-    terms: dict[str, Term | None]
+    terms: dict[str, Likelihood]
     trials: dict[float | None, Trials]
     """By log M_hm, at the run's own f_sub."""
 
@@ -30,11 +32,13 @@ class HeldOut:
     def of(cls, results: Sequence[Trials], exposure: Exposure) -> Self:
         seen, f_sub = [trials[::2] for trials in results], results[0].experiment.mass_function.f_sub
         excess = Excess.of(seen, exposure, "")
-        terms: dict[str, Term | None] = {
-            "none": None,
+        terms: dict[str, Likelihood] = {
+            "none": MapsAlone(),
             "excess": RateFactor.of(excess),
-            "pseudo_mass_function": PseudoMassFunction.fit([excess.cold, *excess.of_kind("cutoff")], exposure, "", [0]),
-            "score_model": ScoreModel.learn(seen, exposure, ""),
+            "pseudo_mass_function": PseudoMassLikelihood(
+                PseudoMassFunction.fit([excess.cold, *excess.of_kind("cutoff")], exposure, "", [0])
+            ),
+            "score_model": ScoreLikelihood(ScoreModel.learn(seen, exposure, "")),
         }
         unseen = {
             trials.experiment.mass_function.log_m_hm: trials[1::2]
@@ -69,7 +73,7 @@ class HeldOut:
         models, mean, variance = [0, model_index(log_m_hm)], 0.0, 0.0
         for sign, trials in ((0.5, self.trials[None]), (-0.5, self.trials[log_m_hm])):
             survey = Survey(self.exposure.select(trials.lens), trials.detected, trials.score)
-            cold, warm = survey.contributions(trials.experiment.mass_function.f_sub, self.terms[term], models)
+            cold, warm = self.terms[term].of_each_lens(survey, trials.experiment.mass_function.f_sub, models)
             values = sign * trials.weight * (cold - warm) / len(cold)
             groups = [values[trials.stratum == stratum] for stratum in np.unique(trials.stratum)]
             mean, variance = mean + values.sum(), variance + sum(len(group) * group.var() for group in groups)

@@ -19,6 +19,22 @@ SURVEYS = 30
 
 
 @dataclass(frozen=True)
+class ForecastRow:
+    """What a survey of one size gives. Limits are the median survey's, at 95%, and None if they restate the prior."""
+
+    lenses: int
+    detections: float
+    information_nat: float
+    log_m_hm_above: float | None
+    log_m_hm_below: float | None
+    relic_kev_above: float | None
+    information_nat_f_sub_known: float
+    log_m_hm_above_f_sub_known: float | None
+    log_m_hm_below_f_sub_known: float | None
+    relic_kev_above_f_sub_known: float | None
+
+
+@dataclass(frozen=True)
 class SimulatedSurveys:
     """Posteriors from simulated surveys of `lenses` lenses, each drawn at random from a smaller sample."""
 
@@ -45,22 +61,22 @@ class SimulatedSurveys:
         surveys = []
         for copies in random.multinomial(lenses, np.append(missed, 1 - missed) / len(missed), SURVEYS):
             found, lens = np.divmod(copies.nonzero()[0], len(missed))
-            surveys.append(Survey(exposure.select(lens), found > 0, copies=copies[copies > 0]))
+            surveys.append(Survey(exposure.select(lens), found > 0, copies=copies[copies > 0], shape=truth.shape))
         marginalised, known = (
-            [Posterior(survey.log_likelihood(f_sub, factor)) for survey in surveys] for f_sub in (None, truth.f_sub)
+            [Posterior(survey.log_likelihood(f_sub, factor), factor.population_term) for survey in surveys]
+            for f_sub in (None, truth.f_sub)
         )
         return cls(lenses, float(lenses * np.mean(1 - missed)), marginalised, known)
 
-    def summary(self) -> dict[str, Any]:
-        """Mean information, and the median survey's 95% limits where that is enough for any."""
-        summary: dict[str, Any] = {"lenses": self.lenses, "detections": self.detections}
-        for suffix, group in (("", self.marginalised), ("_f_sub_known", self.known)):
+    @property
+    def row(self) -> ForecastRow:
+        values: list[Any] = [self.lenses, self.detections]
+        for group in (self.marginalised, self.known):
             information = float(np.mean([posterior.information for posterior in group]))
             low, high = np.median([(posterior.quantile(0.05), posterior.quantile(0.95)) for posterior in group], 0)
-            limits = {"log_m_hm_above": low, "log_m_hm_below": high, "relic_kev_above": thermal_relic_mass(high)}
-            summary[f"information_nat{suffix}"] = information
-            summary |= {k + suffix: float(v) if information >= LEAST_INFORMATION else None for k, v in limits.items()}
-        return summary
+            is_quoted = information >= LEAST_INFORMATION and group[0].population_term is not None
+            values += [information, *(float(v) if is_quoted else None for v in (low, high, thermal_relic_mass(high)))]
+        return ForecastRow(*values)
 
     def draw(self, axes: "Axes", truth: float | None) -> None:
         """The posterior of the mean log-likelihood, and the range of 68% of the surveys."""

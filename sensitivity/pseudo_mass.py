@@ -9,7 +9,7 @@ import numpy as np
 
 from sensitivity.excess.measurement import ExcessRow
 from sensitivity.maps.map import Exposure
-from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
+from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction, Shape
 from simlens.runtime.storage import read_json, write_json
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 KIND, FORMAT_VERSION = "simlens pseudo-mass function", 1
 PARAMETERS = ("n_pop", "log_m_pop", "sigma_pop")
 _EDGES = np.linspace(*LOG_MASS_RANGE, 101)
-_LOWEST, _HIGHEST = np.array([-1, 7, 0.2]), np.array([1, 11, 2])
-"""Flat priors on the sample's mean μ_pop in CDM, log m_pop and σ_pop."""
+_LOWEST, _HIGHEST = np.array([-np.inf, 7, 0.2]), np.array([1, 11, 2])
+"""Flat priors on the sample's mean μ_pop in CDM, log m_pop and σ_pop. The first stops where it cancels μ_sub."""
 _WALKERS, _STEPS, _EXTENSIONS = 32, 1500, 8
 
 
@@ -49,24 +49,32 @@ class PseudoMassFunction:
     fingerprint: str
 
     @classmethod
-    def fit(cls, rows: Sequence[ExcessRow], exposure: Exposure, fingerprint: str, seed: Sequence[int]) -> Self:
+    def fit(
+        cls,
+        rows: Sequence[ExcessRow],
+        exposure: Exposure,
+        fingerprint: str,
+        seed: Sequence[int],
+        shape: Shape = "lovell2020",
+    ) -> Self:
         """Fit Eq. 6 to the detected counts of `rows` with emcee, running on until the chain converges.
 
         n_pop spans decades as m_pop and σ_pop vary, so the sampler moves in the mean μ_pop that it gives.
         """
         import emcee
 
-        functions = [MassFunction(row.f_sub, row.log_m_hm, row.log_m_cutoff) for row in rows]
+        functions = [MassFunction(row.f_sub, row.log_m_hm, row.log_m_cutoff, shape) for row in rows]
         mu_sub, binned, cold = (
             exposure.expected(functions),
             _binned(functions),
-            _binned([MassFunction(rows[0].f_sub)]),
+            _binned([MassFunction(rows[0].f_sub, shape=shape)]),
         )
         counts, errors = np.array([(row.detected - row.false_positives, row.detected_error) for row in rows]).T
         relative_mass = exposure.host_mass / exposure.host_mass.mean()
+        lowest = np.array([-mu_sub[0].mean(), *_LOWEST[1:]])
 
         def log_posterior(points: np.ndarray) -> np.ndarray:
-            allowed = points.clip(_LOWEST, _HIGHEST)
+            allowed = points.clip(lowest, _HIGHEST)
             boost = _boost(allowed)
             mu_pop = (allowed[:, :1] * (boost @ binned) / (boost @ cold))[..., None] * relative_mass
             predicted = -np.expm1(-np.maximum(mu_sub + mu_pop, 0)).sum(2)

@@ -1,52 +1,36 @@
-"""Strong-lens physics and data. Names load on first use, so that `simlens --help` never waits for torch."""
+"""Measure dark matter with strong gravitational lenses.
 
+`import simlens as sl` gives all that you need. Each stage takes objects and returns a result:
+
+    mocks = sl.MockGenerator(log_m_hm=9)(8)
+    verdicts = sl.find_subhaloes(mocks)
+    maps = sl.map_sensitivity(mocks)
+    trials = sl.run_trials(mocks, maps)
+    sl.infer_half_mode_mass(verdicts, trials).plot()
+
+Names load on first use, so that `simlens --help` never waits for torch. `__init__.pyi` lists them.
+"""
+
+import ast
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 __version__ = "0.2.0"
-__all__ = [
-    "Catalogue",
-    "InputError",
-    "Lens",
-    "LensLight",
-    "MassFunction",
-    "MockGenerator",
-    "Observation",
-    "Renderer",
-    "Scene",
-    "Source",
-    "Subhaloes",
-    "distances",
-    "gallery",
-    "load_instrument",
-    "load_library",
-]
-_MODULES = (
-    "runtime.errors",
-    "lensing.scene",
-    "dark_matter.mass_function",
-    "mocks.generator",
-    "mocks.catalogue",
-    "observing.figures",
-    "observing.instrument",
-)
-
-if TYPE_CHECKING:
-    from simlens.dark_matter.mass_function import MassFunction
-    from simlens.lensing.cosmology import distances
-    from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
-    from simlens.mocks.catalogue import Catalogue
-    from simlens.mocks.generator import MockGenerator
-    from simlens.observing.figures import gallery
-    from simlens.observing.instrument import load_instrument
-    from simlens.observing.observation import Observation
-    from simlens.observing.render import Renderer
-    from simlens.runtime.errors import InputError
-    from simlens.sources.build import load_library
+_MODULES = {
+    alias.name: str(statement.module)
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
+}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'simlens' has no attribute {name!r}")
-    modules = (import_module(f"simlens.{module}") for module in _MODULES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    return getattr(import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -13,6 +13,7 @@ from torch.nn import functional
 from detector.prepare.lens_light import corrections
 from detector.prepare.pixels import SIDES, Pixels
 from simlens.runtime.batch import Batch
+from simlens.runtime.constants import constant
 
 _FARTHEST = 2.4
 """Einstein radii. Light beyond this belongs to a neighbour."""
@@ -64,12 +65,12 @@ def _halved(planes: Tensor) -> Tensor:
 
 def _denoised(sums: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """From weight and weighted image [2, B, h, w]: each place smoothed just enough to be seen, and the S/N of that."""
-    widths = x.new_tensor([0.5, 1.4, 3.0])[:, None, None]
+    widths = constant((0.5, 1.4, 3.0), x)[:, None, None]
     across, up = (((axis - axis[:, None]) / widths).square().clamp(max=40).mul(-0.5).exp() for axis in (x, y))
     total, flux = up @ sums[:, :, None] @ across
     total = total + 1e-3
     # A Gaussian kernel's squares add up to half its sum, unless it covers just one block.
-    means, ratios = flux / total, flux * (total * x.new_tensor([1, 0.5, 0.5])[:, None, None]).rsqrt()
+    means, ratios = flux / total, flux * (total * constant((1, 0.5, 0.5), x)[:, None, None]).rsqrt()
     brightness, wide = means[:, 2], ratios[:, 2]
     for scale in (1, 0):
         brightness = brightness.lerp(means[:, scale], (ratios[:, scale] / 2 - 2).clamp(0, 1))
@@ -99,13 +100,14 @@ class Cells(Batch):
     def choose(cls, pyramid: Pyramid, counts: tuple[int, int, int]) -> Self:
         """Take the best counts[0] blocks of 4² pixels, split counts[1] of them, and counts[2] of the pieces."""
         pixels, width = pyramid.pixels, pyramid.pixels.image.shape[2]
-        block = pyramid.nearby.flatten(1).topk(counts[0]).indices
+        # Neighbouring blocks tie, and only a stable sort orders them alike on every device.
+        block = pyramid.nearby.flatten(1).argsort(descending=True, stable=True)[:, : counts[0]]
         corner = block // (width // 4) * 4 * width + block % (width // 4) * 4
         groups = []
         for side, count in zip(SIDES[:2], counts[1:], strict=True):
             corner = corner.gather(1, pyramid.merits(corner, side)[0].argsort(descending=True, stable=True))
             groups.append(corner[:, count:])
-            quarters = corner.new_tensor([0, 1, width, width + 1]) * (side // 2)
+            quarters = constant((0, 1, width, width + 1), corner) * (side // 2)
             corner = (corner[:, :count, None] + quarters).flatten(1)
         groups.append(corner)
 

@@ -53,18 +53,20 @@ class LensFinder(nn.Module):
                 nn.BatchNorm1d(outputs),
                 nn.SiLU(),
             ]
-        self.layers = nn.Sequential(*layers, nn.Linear(256, 8 * GUESSES))
+        self.layers = nn.Sequential(*layers, nn.Linear(256, macro.COUNT * GUESSES))
 
     def forward(self, thumbnails: Tensor) -> Tensor:
-        return self.layers(thumbnails.contiguous(memory_format=torch.channels_last)).unflatten(1, (GUESSES, 8))
+        return self.layers(thumbnails.contiguous(memory_format=torch.channels_last)).unflatten(
+            1, (GUESSES, macro.COUNT)
+        )
 
     def locate(self, pixels: Pixels) -> tuple[Pixels, Tensor]:
         """The images, with where each lens is expected, and [B, GUESSES + 1, 8] starts for a fit, likeliest first."""
         first, moved = self._guess(pixels, turned=True)[:, :1], torch.zeros_like(pixels.centre[:, :1], dtype=torch.bool)
         if pixels.galaxy is None:
             # Near the middle, the middle itself is the better estimate.
-            moved = first[..., 4:6].norm(dim=2) * pixels.pixel_scale[:, None] > _NEAR
-            pixels = replace(pixels, centre=first[:, 0, 4:6] * moved)
+            moved = first[..., macro.CENTRE].norm(dim=2) * pixels.pixel_scale[:, None] > _NEAR
+            pixels = replace(pixels, centre=first[:, 0, macro.CENTRE] * moved)
         second = self._guess(pixels, turned=False)
         return pixels, torch.cat([second[:, :1].lerp(first, 0.5 * ~moved[..., None]), second[:, 1:], first], 1)
 
@@ -72,5 +74,5 @@ class LensFinder(nn.Module):
         """Turning the picture upside down gives errors of its own, and changes nothing but the sign of the centre."""
         mean, width = macro.prior(pixels.pixel_scale, 0, pixels.centre)
         if turned:
-            width[:, 4:6] *= -1
+            width[:, macro.CENTRE] *= -1
         return mean[:, None] + width[:, None] * self(thumbnail(pixels).flip((2, 3) if turned else ()))

@@ -5,6 +5,7 @@ optionally a cosine and a sine amplitude for each multipole. Lengths are in pixe
 """
 
 import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,31 +14,66 @@ from torch.nn import functional
 from simlens.lensing.ray_tracing import smooth_deflection
 from simlens.lensing.scene import Lens
 from simlens.profiles import multipoles
+from simlens.runtime.constants import constant
 
 FEW_TERMS = 5
 """Of the power law's series: enough for differences between lenses."""
 _STEPS = (0.003, 0.003, 0.001, 0.001, 0.03, 0.03, 0.001, 0.001)
 """For finite differences."""
+LOG_RADIUS, SLOPE, ELLIPTICITY, CENTRE, SHEAR = 0, 1, slice(2, 4), slice(4, 6), slice(6, 8)
+COUNT = 8
+MAIN, EXTRA = slice(COUNT), slice(COUNT, None)
+"""The power law with its shear, and whatever follows them."""
+
+
+@dataclass(frozen=True)
+class LensParameters:
+    """Vectors [..., K], read by name."""
+
+    vector: Tensor
+
+    @property
+    def einstein_radius(self) -> Tensor:
+        return self.vector[..., LOG_RADIUS].exp()
+
+    @property
+    def slope(self) -> Tensor:
+        return self.vector[..., SLOPE]
+
+    @property
+    def centre(self) -> Tensor:
+        """[..., 2] x and y."""
+        return self.vector[..., CENTRE]
 
 
 def prior(pixel_scale: Tensor, largest_multipole: float, centre: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
     """Mean and standard deviation of the parameters, each [B, K]."""
     extra = 2 * len(multipoles.ORDERS) if largest_multipole else 0
-    mean = pixel_scale.new_tensor([math.log(1.1), 2, 0, 0, 0, 0, 0, 0] + [0] * extra).repeat(len(pixel_scale), 1)
-    widths = [0.3, 0.15, 0.13, 0.13, 0.15, 0.15, 0.045, 0.045] + [largest_multipole / 2] * extra
-    width = pixel_scale.new_tensor(widths).repeat(len(pixel_scale), 1)
-    mean[:, 0] -= pixel_scale.log()
-    mean[:, 4:6] = centre
-    width[:, 4:6] /= pixel_scale[:, None]
+    means = math.log(1.1), 2, 0, 0, 0, 0, 0, 0, *[0] * extra
+    widths = 0.3, 0.15, 0.13, 0.13, 0.15, 0.15, 0.045, 0.045, *[largest_multipole / 2] * extra
+    mean, width = (constant(row, pixel_scale).repeat(len(pixel_scale), 1) for row in (means, widths))
+    mean[:, LOG_RADIUS] -= pixel_scale.log()
+    mean[:, CENTRE] += centre
+    width[:, CENTRE] /= pixel_scale[:, None]
     return mean, width
 
 
 def as_lens(parameters: Tensor) -> Lens:
     """The lenses that [B, K] `parameters` describe, in pixels and without their multipoles."""
-    log_radius, slope, e_1, e_2, x, y, shear_1, shear_2 = parameters[:, :8].unbind(1)
+    log_radius, slope, e_1, e_2, x, y, shear_1, shear_2 = parameters[:, MAIN].unbind(1)
     ellipticity, angle = torch.hypot(e_1, e_2).clamp(max=0.6), torch.atan2(e_2, e_1) / 2
-    axis_ratio, none = (1 - ellipticity) / (1 + ellipticity), torch.zeros_like(parameters[:, :3])
+    axis_ratio, none = (1 - ellipticity) / (1 + ellipticity), parameters.new_zeros(len(parameters), 3)
     return Lens(log_radius.exp(), slope.clamp(1.3, 2.7), axis_ratio, angle, x, y, shear_1, shear_2, none, none)
+
+
+def with_multipoles(parameters: Tensor) -> Lens:
+    """`as_lens` with the multipoles, which must be all that follows the main parameters, if anything does."""
+    lens = as_lens(parameters)
+    if parameters.shape[1] == COUNT:
+        return lens
+    waves = torch.complex(*parameters[:, EXTRA].chunk(2, 1))
+    angle = waves.angle() / constant(multipoles.ORDERS, parameters) - lens.position_angle[:, None]
+    return replace(lens, multipole_amplitude=waves.abs(), multipole_angle=angle)
 
 
 def trace(parameters: Tensor, x: Tensor, y: Tensor, terms: int = 8) -> Tensor:
@@ -48,19 +84,21 @@ def trace(parameters: Tensor, x: Tensor, y: Tensor, terms: int = 8) -> Tensor:
 
 def linearised(parameters: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Where rays [B, P] land, [B, 2, P], and how that moves per unit of each of the 8 parameters, [B, 8, 2, P]."""
-    steps = parameters.new_tensor(_STEPS)
-    shifted = (parameters[:, None, :8] + functional.pad(steps.diag(), [0, 0, 1, 0])).flatten(0, 1)
-    x, y = (axis.repeat_interleave(9, 0)[:, None] for axis in (x, y))
-    moved = trace(shifted, x, y, FEW_TERMS)[:, :, 0].unflatten(0, (-1, 9))
+    steps = constant(_STEPS, parameters)
+    shifted = (parameters[:, None, MAIN] + functional.pad(steps.diag(), [0, 0, 1, 0])).flatten(0, 1)
+    x, y = (axis.repeat_interleave(COUNT + 1, 0)[:, None] for axis in (x, y))
+    moved = trace(shifted, x, y, FEW_TERMS)[:, :, 0].unflatten(0, (-1, COUNT + 1))
     return moved[:, 0], (moved[:, 1:] - moved[:, :1]) / steps[:, None, None]
 
 
 def multipole_moves(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """[B, K − 8, 2, P]: how rays [B, P] move per unit of each multipole, which hardly depends on the rest."""
-    if parameters.shape[1] == 8:
+    if parameters.shape[1] == COUNT:
         return x.new_zeros(len(x), 0, 2, x.shape[1])
     lens = as_lens(parameters)[:, None, None]
-    unit = torch.eye(max(multipoles.ORDERS) + 1, dtype=x.dtype, device=x.device)[list(multipoles.ORDERS), None]
+    unit = (
+        constant(multipoles.ORDERS, x)[:, None, None] == torch.arange(max(multipoles.ORDERS) + 1, device=x.device)
+    ).to(x.dtype)
     series = torch.cat([unit, -1j * unit]) * (3 - lens.slope[..., None]) / 2
     offsets = x[:, None] - lens.x, y[:, None] - lens.y
     return -torch.stack(multipoles.deflection(*offsets, lens.einstein_radius, lens.slope, 0 * lens.slope, series), 2)

@@ -49,6 +49,10 @@ class Estimate(Batch):
     strength: Tensor
     """[B] of the source's regularisation, as the evidence prefers it on a grid of 20² nodes."""
 
+    @property
+    def lens(self) -> macro.LensParameters:
+        return macro.LensParameters(self.parameters)
+
     @classmethod
     def starting(cls, guess: Tensor, multipoles: float) -> Self:
         """From lenses [B, 8] without multipoles."""
@@ -79,6 +83,10 @@ class SmoothFit:
     @property
     def parameters(self) -> Tensor:
         return self.estimate.parameters
+
+    @property
+    def lens(self) -> macro.LensParameters:
+        return self.estimate.lens
 
     @property
     def residual(self) -> Tensor:
@@ -113,8 +121,9 @@ def fit_smooth(
     mean, width = macro.prior(pixels.pixel_scale, multipoles, pixels.centre)
     others = [0, start.parameters.shape[1] - mean.shape[1]]
     mean, width = functional.pad(mean, others), functional.pad(width * freedom, others, value=1)
-    ring, estimate = start.parameters if ring is None else ring, start
-    pyramid = Pyramid(pixels, ring[:, 4], ring[:, 5], ring[:, 0].exp())
+    followed, estimate = start.lens if ring is None else macro.LensParameters(ring), start
+    x, y = followed.centre.unbind(1)
+    pyramid = Pyramid(pixels, x, y, followed.einstein_radius)
     for stage in stages:
         cells = Cells.choose(pyramid, stage.cells)
         waves = moves(cells.x, cells.y) if moves else macro.multipole_moves(estimate.parameters, cells.x, cells.y)
@@ -126,7 +135,7 @@ def fit_smooth(
 
 def _step(cells: Cells, stage: Stage, estimate: Estimate, waves: Tensor, mean: Tensor, width: Tensor) -> SmoothFit:
     parameters, (batch, count) = estimate.parameters, cells.data.shape
-    rays = macro.trace(parameters, *cells.rays()) + (parameters[:, 8:, None, None] * waves).sum(1)[:, :, None]
+    rays = macro.trace(parameters, *cells.rays()) + (parameters[:, macro.EXTRA, None, None] * waves).sum(1)[:, :, None]
     grid = SourceGrid.under(rays, cells, stage.source_size)
     prior, extra = grid.prior(cells, estimate.strength), cells.galaxy_errors.shape[1]
     images = node_images(grid.lensing, cells.blur)
@@ -158,7 +167,7 @@ def _step(cells: Cells, stage: Stage, estimate: Estimate, waves: Tensor, mean: T
 
     # The valley of good lenses is curved, and a compact source leaves it at once. So the step bends to follow it.
     arrival = macro.trace(parameters + step, cells.x[:, None], cells.y[:, None], macro.FEW_TERMS)[:, :, 0]
-    drift = arrival - landing - (step[:, :8, None, None] * slopes).sum(1)
+    drift = arrival - landing - (step[:, macro.MAIN, None, None] * slopes).sum(1)
     drift = macro.relative(drift[:, None], grid.offset, grid.share)
     bend = change_for(((drift * gradient[:, None]).sum(2) @ cells.blur @ loose.directions[..., :count].mT)[:, 0])
     parameters = parameters + step - width * _limited(bend)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from detector.fit.projection import Projection
 from detector.imaging.evidence import Solution
+from detector.imaging.mass import PLACE
 from detector.imaging.search import Comparison
 
 LEVELS = (0.01, 0.03, 0.1)
@@ -71,12 +72,12 @@ class Corrections:
         smooth, cells, count = self.smooth, self.smooth.cutout.cells, len(self.smooth.parameters)
         joint = self._joint(smooth, self.centres.new_zeros(len(self.centres)), 1.0)
         template = smooth.responses(
-            -smooth.mass.deflection(candidate.kind, candidate.halo[None], cells.x[0], cells.y[0])
+            -smooth.mass.deflection(candidate.profile, candidate.halo[None], cells.x[0], cells.y[0])
         )
         pulls = torch.stack([joint.pull[0], joint.directions[0, :, : template.shape[2]] @ template[0, 0]], 1)
         if smooth.shifts is not None:
             pulls[:, 0] += pulls[:, 1]
-        places = torch.cat([candidate.halo[None, 1:], self.centres])
+        places = torch.cat([candidate.halo[None, PLACE], self.centres])
         gaps = torch.cdist(places, self.centres) * smooth.cutout.pixel_scale
         apertures = functional.pad((-((gaps / _APERTURE) ** 2) / 2).exp(), [count, 0])
         is_blob = functional.pad(torch.ones_like(gaps[0]), [count, 0]).diag()

@@ -30,9 +30,8 @@ class Cutout:
     surroundings: Surroundings
 
     @classmethod
-    def of(cls, observation: Observation, surroundings: Surroundings, arcs: Tensor | None = None) -> Self:
+    def of(cls, masked: Observation, surroundings: Surroundings, arcs: Tensor | None = None) -> Self:
         """Given a model of the `arcs`, in the observation's unit, galaxy and noise are measured without them."""
-        masked = replace(observation, mask=observation.mask | observation.mask.new_tensor(surroundings.mask))
         if arcs is None:
             return cls(masked, Pixels.of(masked), surroundings)
         rest = Pixels.of(replace(masked, image=masked.image - arcs))

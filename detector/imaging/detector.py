@@ -1,117 +1,127 @@
-"""Gravitational imaging as a detector, of single observations and of whole lens tables."""
+"""Gravitational imaging as a detector, of single images and of the rows of lens tables."""
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import asdict
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from detector.base import Detector
 from detector.detections import OK, Detections
-from detector.imaging.analysis import AnalysisSettings, Depth, analyse
-from detector.imaging.scan import THRESHOLD, Scan
-from detector.imaging.smooth import Hints
+from detector.imaging.analysis import AnalysisSettings, analyse
+from detector.imaging.mass import KINDS
+from detector.imaging.result import ImageAnalysis
+from detector.imaging.scan import THRESHOLD
+from detector.prepare.cutouts import identity_of, load_row
 from simlens import __version__
-from simlens.lens_table.rows import LensRow
+from simlens.dark_matter.subhaloes import HaloSettings
+from simlens.lens_table import LensRow
 from simlens.observing.observation import Observation
-from simlens.profiles.haloes import PseudoJaffe
 from simlens.runtime.devices import choose_device
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Run
-from simlens.runtime.settings import parse
-from simlens.runtime.shards import Arrays
+from simlens.runtime.settings import parse, plain
 
 _LEAST_SHARE = 0.25
 """Of a halo's linear signal that another band must show, within 2σ. A refitted smooth model hides some."""
 
 
-class ImagingDetector:
-    """Scores are Δln E. Keywords are the fields of `AnalysisSettings`."""
+class ImagingDetector(Detector):
+    """Detects subhaloes by Bayesian evidence: its score is Δln E. Keywords are the fields of `AnalysisSettings`."""
 
-    threshold, false_positive_rate, mass_definition = THRESHOLD, 0.0, PseudoJaffe.mass_definition
+    threshold, false_positive_rate, takes_injections = THRESHOLD, 0.0, False
 
     def __init__(self, *, device: str | torch.device | None = None, seed: int = 0, **keys: Any) -> None:
         self.config, self.device, self.seed = parse(AnalysisSettings, keys), choose_device(device), seed
+        # Sampling only confirms what the maps assume, so it does not count.
+        deciding = plain(self.config) | {"evidence": None, "live_points": None, "version": __version__}
+        self.fingerprint = "gi-" + hashlib.sha256(json.dumps(deciding).encode()).hexdigest()[:12]
 
     @property
-    def fingerprint(self) -> str:
-        """Sampling only confirms what the maps assume, so it does not count."""
-        keys = asdict(self.config) | {"evidence": None, "live_points": None, "version": __version__}
-        return "gi-" + hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12]
-
-    def summary(self) -> dict[str, Any]:
-        """What a result needs to say about this detector."""
-        names = "fingerprint", "threshold", "false_positive_rate"
-        return {"model": "imaging"} | {name: getattr(self, name) for name in names}
+    def name(self) -> str:
+        return "imaging"
 
     def __call__(self, observation: Observation) -> Detections:
-        results = [self.analyse(one) for one in observation.split(1)]
-        score, x, y = (
-            np.array([result[key] if result["status"] == OK else np.nan for result in results])
-            for key in ("delta_log_evidence", "x_pixel", "y_pixel")
-        )
-        detected = np.array([is_detection(result) for result in results])
-        return Detections(score, detected, np.array([result["status"] for result in results]), x, y)
+        return Detections.join([detections_of(self.analyse(one)) for one in observation.split(1)])
 
-    def analyse(self, observation: Observation, until: Depth = "search", **keys: Any) -> Arrays:
-        """All that is found in a batch of one: see `detector.imaging.analysis.analyse`."""
-        return analyse(observation.to(self.device), self.config, until=until, seed=self.seed, **keys)
+    def judge_rows(self, table: Sequence[LensRow], rows: range) -> tuple[Detections, list[str]]:
+        results = [self.analyse_row(table[i]) for i in rows]
+        names = {result.name for result in results if result.detected}
+        others = [self.analyse_row(row) for i, row in enumerate(table) if row.name in names and i not in rows]
+        results = across_bands(results + others)[: len(rows)]
+        return Detections.join([detections_of(one) for one in results]), [one.identity for one in results]
 
-    def analyse_table(self, run: Run, rows: Sequence[LensRow], until: Depth = "search") -> list[Arrays]:
-        """Each row's analysis, resumably. A detection must also agree with the lens's other bands."""
-        results = list(run.shards.stream("imaging", len(rows), 1, partial(self._analyse_row, run, rows, until)))
-        bands: dict[str, list[Arrays]] = {}
-        for row, result in zip(rows, results, strict=True):
-            bands.setdefault(row.name, []).append(result)
-        for row, result in zip(rows, results, strict=True):
-            if is_detection(result) and any(
-                _contradicts(other, result) for other in bands[row.name] if other is not result
-            ):
-                result["failed_criteria"] = np.array("bands")
-        return results
+    def limits(self, smooth: Observation, haloes: HaloSettings, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return self.analyse(smooth, search_subhaloes=False).limits(scanned_profile(haloes), x, y)
 
-    def _analyse_row(self, run: Run, rows: Sequence[LensRow], until: Depth, index: range) -> Arrays:
-        row = rows[index.start]
+    def analyse(self, observation: Observation, **keys: Any) -> ImageAnalysis:
+        """All that is found in a batch of one. Keywords are those of `detector.imaging.analysis.analyse`."""
+        result = analyse(observation.to(self.device), self.config, seed=self.seed, **keys)
+        return replace(result, fingerprint=self.fingerprint)
+
+    def analyse_row(self, row: LensRow, **keys: Any) -> ImageAnalysis:
+        """`analyse`, with the row's hints and labels."""
         try:
-            observation = row.load()
-            hints = Hints(
-                row.einstein_radius, *(_offset(row, observation, p) for p in (row.lens_pixel, row.satellite_pixel))
-            )
+            observation, hints = load_row(row)
         except InputError as error:
-            return {"status": np.array(f"bad_input: {error}")}
-        result, axes = self.analyse(observation, until, hints=hints, cache=run.shards.cached), row.sky_axes
-        if axes is not None and "offset" in result:
-            result |= dict(zip(("east", "north"), axes @ result["offset"], strict=True)) | {"sky_axes": axes}
-        return result
+            return self.refused(row, str(error))
+        return replace(
+            self.analyse(observation, hints=hints, **keys),
+            name=row.name,
+            band=row.band,
+            identity=identity_of(observation),
+            wcs="" if row.wcs is None else row.wcs.to_header_string(),
+            sky_axes=row.sky_axes,
+            stellar_mass=10 ** (row.log_stellar_mass or math.nan),
+            r_eff_kpc=row.r_eff_kpc or math.nan,
+        )
+
+    def refused(self, row: LensRow, cause: str) -> ImageAnalysis:
+        """The result for a row that cannot be used."""
+        status = f"bad_input: {cause}"
+        return ImageAnalysis(status, np.zeros(2, int), name=row.name, band=row.band, fingerprint=self.fingerprint)
 
 
-def is_detection(result: Arrays) -> bool:
-    return bool(result["status"] == OK and result.get("failed_criteria") == "")
+def scanned_profile(haloes: HaloSettings) -> str:
+    """Which of imaging's own two kinds of halo `haloes` are."""
+    for profile, kind in KINDS.items():
+        if replace(haloes, mass_function=kind.mass_function) == kind:
+            return profile
+    raise InputError("Imaging has limits only for its own haloes: nfw or pseudo_jaffe, of the usual concentration.")
 
 
-def _offset(row: LensRow, observation: Observation, pixel: tuple[float, float] | None) -> tuple[float, float] | None:
-    """From the middle of the image."""
-    if pixel is None:
-        return None
-    height, width = observation.image.shape[1:]
-    if not (0 <= pixel[0] < width and 0 <= pixel[1] < height):
-        raise InputError(f"{row.where}: the pixel ({pixel[0]:g}, {pixel[1]:g}) is outside the image.")
-    return pixel[0] - (width - 1) / 2, pixel[1] - (height - 1) / 2
+def detections_of(result: ImageAnalysis) -> Detections:
+    if result.status != OK or result.candidate is None:
+        return Detections.refused(result.status)
+    best = result.candidate.best
+    values = best.delta_log_evidence, result.detected, OK, *result.pixel(best.position)
+    return Detections(*(np.array([value]) for value in values))
 
 
-def _contradicts(other: Arrays, candidate: Arrays) -> bool:
-    """Whether the band `other` should show the candidate, and does not. Without WCSs, the bands share their axes."""
-    if other["status"] != OK:
+def across_bands(results: Sequence[ImageAnalysis]) -> list[ImageAnalysis]:
+    """With the criterion that a detection must agree with the lens's other bands."""
+    bands: dict[str, list[ImageAnalysis]] = {}
+    for result in results:
+        bands.setdefault(result.name, []).append(result)
+    return [
+        replace(result, candidate=replace(result.candidate, failed_criteria="bands"))
+        if result.detected and result.candidate and any(_contradicts(other, result) for other in bands[result.name])
+        else result
+        for result in results
+    ]
+
+
+def _contradicts(other: ImageAnalysis, result: ImageAnalysis) -> bool:
+    """Whether the band `other` should show the detection, and does not. Without WCSs, the bands share their axes."""
+    if other is result or other.status != OK or other.smooth is None or result.candidate is None:
         return False
-    offset = candidate["offset"]
-    if "sky_axes" in other and "sky_axes" in candidate:
-        offset = np.linalg.lstsq(other["sky_axes"], candidate["sky_axes"] @ offset)[0]
-    size = np.array(other["region"].shape)
-    row, column = ((other["centre"] + offset)[::-1] / other["pixel_scale"] + size / 2).astype(int).clip(0, size - 1)
-    found, expected = Scan("pseudo_jaffe", *other["scan_pseudo_jaffe"]).at(
-        float(candidate["log_subhalo_mass"]), row, column
-    )
+    halo = result.candidate.best
+    offset = halo.offset
+    if other.sky_axes is not None and result.sky_axes is not None:
+        offset = np.linalg.lstsq(other.sky_axes, result.sky_axes @ offset)[0]
+    row, column = other.smooth.nearest_pixels(*(other.lens.centre + offset))
+    found, expected = other.scan(halo.profile).at(halo.log_mass, int(row), int(column))
     return found < _LEAST_SHARE * expected - 2

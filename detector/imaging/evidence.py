@@ -99,6 +99,10 @@ class Solution:
         return self.plane.cutout
 
     @property
+    def lens(self) -> macro.LensParameters:
+        return macro.LensParameters(self.parameters)
+
+    @property
     def offset(self) -> Tensor:
         return (self.parameters - self.mass.mean) / self.mass.width
 
@@ -109,12 +113,12 @@ class Solution:
 
     @property
     def prior_chi_squared(self) -> float:
-        """χ² of the smooth lens under its prior."""
-        return float(self.offset[: self.mass.smooth_count].square().sum())
+        """χ² of the smooth lens under its prior, multipoles apart."""
+        return float(self.offset[macro.MAIN].square().sum())
 
     @property
     def slope_at_limit(self) -> bool:
-        return not SLOPES[0] + 0.02 < self.parameters[1] < SLOPES[1] - 0.02
+        return not SLOPES[0] + 0.02 < self.lens.slope < SLOPES[1] - 0.02
 
     @cached_property
     def log_evidence(self) -> float:

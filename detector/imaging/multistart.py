@@ -17,7 +17,6 @@ from detector.fit import macro
 from detector.fit.smooth import Estimate, Stage, fit_smooth
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
-from detector.imaging.mass import KINDS
 
 _COARSE = Stage(cells=(144, 30, 16), source_size=10, steps=6, loosening=1)
 _FINE = Stage(cells=(224, 70, 60), source_size=16, steps=7, loosening=1)
@@ -25,15 +24,15 @@ _BATCH, _SECOND_ROUND, _FINALISTS = 48, 12, 3
 _OUTSIDER = 1.5
 """A fit whose misfit is this many times the winner's is no finalist."""
 _LOG_MASS, _PLACES, _APART = 9.7, 16, 0.25
-"""The subhalo that a race starts from, at so many bright places, so many arcsec apart."""
+"""The subhalo that a search starts from, at so many bright places, so many arcsec apart."""
 
 Moves = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From the numbers of B contestants and their rays' x and y, further moves [B, K, 2, P] with unit priors."""
+"""From the numbers of B starts and their rays' x and y, further moves [B, K, 2, P] with unit priors."""
 
 
 def smooth_multistart(cutout: Cutout) -> Tensor:
     """[n, 8] the best few lenses, best first."""
-    return _race(cutout, _starts(cutout, 32), None, 1.0)[1]
+    return _best_starts(cutout, _starts(cutout, 32), None, 1.0)[1]
 
 
 def clumpy_multistart(smooth: Solution) -> Tensor:
@@ -43,27 +42,28 @@ def clumpy_multistart(smooth: Solution) -> Tensor:
     haloes = functional.pad(places, [1, 0], value=_LOG_MASS).repeat_interleave(len(shapes), 0)
     nudges = functional.pad(torch.eye(2, device=places.device), [1, 0]) * step
 
-    def moves(contestants: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def moves(starts_left: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Of the halo's strength, and of a shift in each direction."""
 
         def pull(change: Tensor | float) -> Tensor:
-            return -smooth.mass.deflection(KINDS["pseudo_jaffe"], haloes[contestants] + change, x[0], y[0])
+            return -smooth.mass.deflection("pseudo_jaffe", haloes[starts_left] + change, x[0], y[0])
 
         return torch.stack([pull(0.0), *((pull(nudge) - pull(-nudge)) / 2 for nudge in nudges)], 1).float()
 
     starts = functional.pad(functional.pad(shapes.repeat(len(places), 1), [0, 1], value=1), [0, 2])
     # With a free slope and centre as well, too many false minima would fit.
     centre = 1.0 if cutout.pixels.galaxy is None else 0.01
-    winners, fitted = _race(cutout, starts, moves, starts.new_tensor([1, 0.01, 1, 1, centre, centre, 1, 1]))
-    strength = fitted[:, 8:9].clamp(min=0.2)
+    winners, fitted = _best_starts(cutout, starts, moves, starts.new_tensor([1, 0.01, 1, 1, centre, centre, 1, 1]))
+    strength, shift = fitted[:, macro.EXTRA].split([1, 2], 1)
+    strength = strength.clamp(min=0.2)
     # A pseudo-Jaffe halo's central deflection goes as its mass to the power 2/3.
-    change = torch.cat([1.5 * strength.log10(), (step * fitted[:, 9:] / strength).clamp(-2 * step, 2 * step)], 1)
-    return torch.cat([fitted[:, :8], haloes[winners] + change], 1)
+    change = torch.cat([1.5 * strength.log10(), (step * shift / strength).clamp(-2 * step, 2 * step)], 1)
+    return torch.cat([fitted[:, macro.MAIN], haloes[winners] + change], 1)
 
 
 def _ring(cutout: Cutout) -> Tensor:
     ring = macro.prior(cutout.pixels.pixel_scale, 0, cutout.pixels.centre)[0]
-    ring[:, 0] = math.log(cutout.surroundings.einstein_radius)
+    ring[:, macro.LOG_RADIUS] = math.log(cutout.surroundings.einstein_radius)
     return ring
 
 
@@ -72,7 +72,8 @@ def _starts(cutout: Cutout, turns: int) -> Tensor:
     starts = _ring(cutout).repeat(3 * turns, 1)
     for start, (size, turn) in zip(starts, itertools.product((-0.12, 0, 0.1), range(turns)), strict=True):
         shape = (0.08, 0.2)[turn % 2] * np.exp(2j * np.pi * turn / turns + 4j * size)
-        start[:4] += start.new_tensor([size, 0, shape.real, shape.imag])
+        start[macro.LOG_RADIUS] += size
+        start[macro.ELLIPTICITY] += start.new_tensor([shape.real, shape.imag])
     return starts
 
 
@@ -86,24 +87,25 @@ def _bright_places(smooth: Solution) -> Tensor:
     return smooth.parameters.new_tensor(places)
 
 
-def _race(cutout: Cutout, starts: Tensor, moves: Moves | None, freedom: Tensor | float) -> tuple[Tensor, Tensor]:
+def _best_starts(cutout: Cutout, starts: Tensor, moves: Moves | None, freedom: Tensor | float) -> tuple[Tensor, Tensor]:
     """The finalists' numbers and parameters."""
     ring, estimate = _ring(cutout), Estimate.starting(starts, 0)
-    contestants = torch.arange(len(starts), device=starts.device)
+    starts_left = torch.arange(len(starts), device=starts.device)
     for stage, survivors in ((_COARSE, max(_SECOND_ROUND, len(starts) // 12)), (_FINE, _SECOND_ROUND)):
         results = []
-        for some in torch.arange(len(contestants), device=starts.device).split(_BATCH):
-            pixels, extra = cutout.pixels[[0] * len(some)], moves and partial(moves, contestants[some])
+        for some in torch.arange(len(starts_left), device=starts.device).split(_BATCH):
+            pixels, extra = cutout.pixels[[0] * len(some)], moves and partial(moves, starts_left[some])
             fit = fit_smooth(pixels, estimate[some], [stage], 0, ring.expand(len(some), -1), extra, freedom)
             results.append((fit.log_evidence(), fit.estimate))
         evidence, estimate = torch.cat([one for one, _ in results]), Estimate.join([one for _, one in results])
         usable = evidence.isfinite() & estimate.parameters.isfinite().all(1)
-        evidence, order = evidence.where(usable, -torch.inf).topk(survivors)
-        contestants, estimate = contestants[order], estimate[order]
+        ranked = evidence.where(usable, -torch.inf).sort(descending=True, stable=True)
+        evidence, order = ranked.values[:survivors], ranked.indices[:survivors]
+        starts_left, estimate = starts_left[order], estimate[order]
     if not evidence[0].isfinite():
         raise torch.linalg.LinAlgError("No start gave a finite evidence.")
-    lenses, finalists = estimate.parameters[:, :8] / macro.prior(cutout.pixels.pixel_scale, 0)[1], [0]
+    lenses, finalists = estimate.parameters[:, macro.MAIN] / macro.prior(cutout.pixels.pixel_scale, 0)[1], [0]
     for rival in range(1, len(lenses)):
         if evidence[rival] > _OUTSIDER * evidence[0] and (lenses[finalists] - lenses[rival]).norm(dim=1).min() > 1:
             finalists.append(rival)
-    return contestants[finalists[:_FINALISTS]], estimate.parameters[finalists[:_FINALISTS]].double()
+    return starts_left[finalists[:_FINALISTS]], estimate.parameters[finalists[:_FINALISTS]].double()

@@ -10,7 +10,6 @@ from scipy import ndimage
 
 from detector.imaging.evidence import Solution
 from detector.imaging.mass import LOG_MASS_PRIORS
-from simlens.dark_matter.subhaloes import HaloSettings
 
 THRESHOLD = 50.0
 """Of Δln E."""
@@ -27,9 +26,9 @@ def region(smooth: Solution) -> np.ndarray:
     cutout, (x, y) = smooth.cutout, smooth.cutout.grid
     ratio = (smooth.arcs * cutout.pixels.unit / cutout.observation.noise)[0].cpu().numpy()
     bright = (ratio > BRIGHT) & ~cutout.observation.mask[0].cpu().numpy()
-    log_radius, _, _, _, centre_x, centre_y = smooth.parameters[:6].tolist()
+    radius, (centre_x, centre_y) = float(smooth.lens.einstein_radius), smooth.lens.centre.tolist()
     inside = bright.any() & (ndimage.distance_transform_edt(~bright) * cutout.pixel_scale <= MARGIN)
-    return inside & ~near_neighbour(smooth, x, y) & (np.hypot(x - centre_x, y - centre_y) <= 2 * math.exp(log_radius))
+    return inside & ~near_neighbour(smooth, x, y) & (np.hypot(x - centre_x, y - centre_y) <= 2 * radius)
 
 
 def near_neighbour(solution: Solution, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -49,17 +48,17 @@ class Scan:
     """The significance that it would have if it were there."""
 
     @classmethod
-    def of(cls, smooth: Solution, kind: HaloSettings, searched: np.ndarray) -> Self:
+    def of(cls, smooth: Solution, profile: str, searched: np.ndarray) -> Self:
         """Computed every 0.1″, and interpolated to the pixels."""
         cells, step, masses = (
             smooth.cutout.cells,
             max(1, round(_STEP / smooth.cutout.pixel_scale)),
-            LOG_MASSES[kind.profile],
+            LOG_MASSES[profile],
         )
         chosen = ndimage.maximum_filter(searched, 2 * step - 1)[::step, ::step]
         places = np.column_stack([axis[::step, ::step][chosen] for axis in smooth.cutout.grid])
         parts = [
-            smooth.projection.test(smooth.responses(-smooth.mass.deflection(kind, some, cells.x[0], cells.y[0])))
+            smooth.projection.test(smooth.responses(-smooth.mass.deflection(profile, some, cells.x[0], cells.y[0])))
             for some in cells.x.new_tensor([[mass, *place] for mass in masses for place in places]).split(_CHUNK)
         ]
         coarse = np.zeros((2 * len(masses), *chosen.shape))
@@ -67,7 +66,7 @@ class Scan:
         fine = [
             ndimage.map_coordinates(one, np.indices(searched.shape) / step, order=1, mode="nearest") for one in coarse
         ]
-        return cls(kind.profile, *np.split(np.where(searched, fine, np.nan), 2))
+        return cls(profile, *np.split(np.where(searched, fine, np.nan), 2))
 
     def at(self, log_mass: float, row: int, column: int) -> tuple[float, float]:
         """`found` and `expected` for any mass."""

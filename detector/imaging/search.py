@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detector.fit import macro
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
-from detector.imaging.mass import KINDS, LOG_MASS_PRIORS
+from detector.imaging.mass import HALO, HOST, LOG_MASS, LOG_MASS_PRIORS, PLACE
 from detector.imaging.multistart import clumpy_multistart
 from detector.imaging.scan import LOG_MASSES, THRESHOLD, Scan, near_neighbour
 from detector.imaging.smooth import remeshed
-from simlens.dark_matter.subhaloes import HaloSettings
 
 WORTH_CHECKING = 15.0
 """A weaker candidate, in Δln E, is left as first fitted."""
 ODD_LENS = 15.0
-"""A smooth lens under this much strain may be bent about a heavy subhalo."""
+"""A smooth lens with this χ² under its prior may be bent about a heavy subhalo."""
 _BENT = 2.0
 """Prior widths between the smooth lenses with and without a subhalo, beyond which they are different solutions."""
 _MULTISTART_NODES = 300
@@ -38,32 +38,32 @@ class Comparison:
     """That was searched, in pixels."""
 
     @property
-    def kind(self) -> HaloSettings:
+    def profile(self) -> str:
         return self.clumpy.mass.haloes[-1]
 
     @property
     def halo(self) -> Tensor:
         """log mass, x and y."""
-        return self.clumpy.parameters[-3:]
+        return self.clumpy.parameters[HALO]
 
     @property
     def log_mass_error(self) -> float:
-        return float(self.clumpy.projection.covariance[0, -3, -3].sqrt() * self.clumpy.mass.width[-3])
+        return float(self.clumpy.projection.covariance[0, LOG_MASS, LOG_MASS].sqrt() * self.clumpy.mass.width[LOG_MASS])
 
     @property
     def log_prior_volume(self) -> float:
-        return math.log(np.ptp(LOG_MASS_PRIORS[self.kind.profile]) * self.area)
+        return math.log(np.ptp(LOG_MASS_PRIORS[self.profile]) * self.area)
 
     @property
     def delta_log_evidence(self) -> float:
         """In Laplace's approximation, under the subhalo's uniform prior."""
         clumpy = self.clumpy
-        gaussian = float(clumpy.offset[-3:].square().sum() / 2 + (clumpy.mass.width[-3:] * math.tau**0.5).log().sum())
+        gaussian = float(clumpy.offset[HALO].square().sum() / 2 + (clumpy.mass.width[HALO] * math.tau**0.5).log().sum())
         return _laplace(clumpy) + min(0.0, gaussian - self.log_prior_volume) - _laplace(self.smooth)
 
     @property
     def is_near_neighbour(self) -> bool:
-        return bool(near_neighbour(self.clumpy, *self.halo[1:, None].cpu().numpy()).item())
+        return bool(near_neighbour(self.clumpy, *self.halo[PLACE, None].cpu().numpy()).item())
 
     @property
     def is_dark_detection(self) -> bool:
@@ -72,7 +72,7 @@ class Comparison:
     @property
     def is_bent(self) -> bool:
         """Whether the smooth model has been bent out of shape to imitate the subhalo."""
-        return bool((self.smooth.offset - self.clumpy.offset[:-3]).norm() > _BENT)
+        return bool((self.smooth.offset[macro.MAIN] - self.clumpy.offset[macro.MAIN]).norm() > _BENT)
 
     def host(self, cutout: Cutout | None = None, nodes: int | None = None) -> Solution:
         """The model that potential corrections start from, refitted if another `cutout` or mesh is given.
@@ -86,8 +86,8 @@ class Comparison:
         if not self.is_bent:
             return model
         cells = model.cutout.cells
-        shifts = -model.mass.deflection(self.kind, self.halo[None], cells.x[0], cells.y[0])[0]
-        return replace(model, mass=self.smooth.mass, parameters=model.parameters[:-3], shifts=shifts)
+        shifts = -model.mass.deflection(self.profile, self.halo[None], cells.x[0], cells.y[0])[0]
+        return replace(model, mass=self.smooth.mass, parameters=model.parameters[HOST], shifts=shifts)
 
     def with_multipoles(self, largest: float) -> "Comparison":
         smooth, clumpy = (one.with_multipoles(largest).optimised() for one in (self.smooth, self.clumpy))
@@ -105,13 +105,13 @@ def search(smooth: Solution, scans: Sequence[Scan], convergence: np.ndarray) -> 
     places, results = smooth.parameters.new_tensor(np.stack(smooth.cutout.grid, -1)[allowed]), {}
 
     def clumpy(lens: Solution, profile: str, start: Tensor) -> Solution:
-        mass = smooth.mass.with_halo(KINDS[profile], start, places)
+        mass = smooth.mass.with_halo(profile, start, places)
         parameters = mass.confined(torch.cat([lens.parameters[: len(smooth.parameters)], start]))
         return replace(lens, mass=mass, parameters=parameters)
 
     def refined(finalist: Tensor) -> Solution:
-        lens = replace(smooth, parameters=torch.cat([finalist[:8], smooth.parameters[8:]]))
-        return remeshed(clumpy(lens, "pseudo_jaffe", finalist[8:]), nodes=_MULTISTART_NODES).optimised()
+        lens = replace(smooth, parameters=torch.cat([finalist[macro.MAIN], smooth.parameters[macro.EXTRA]]))
+        return remeshed(clumpy(lens, "pseudo_jaffe", finalist[HALO]), nodes=_MULTISTART_NODES).optimised()
 
     def best_of(fits: Iterable[Solution]) -> Comparison:
         rivals = (Comparison(smooth, fit, searched.sum()) for fit in fits)
@@ -127,10 +127,10 @@ def search(smooth: Solution, scans: Sequence[Scan], convergence: np.ndarray) -> 
     if best.delta_log_evidence < WORTH_CHECKING:
         return results
     best = _fair(best)
-    for profile in results.keys() - {best.kind.profile}:
-        start = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.kind.profile], 0, 0])
+    for profile in results.keys() - {best.profile}:
+        start = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.profile], 0, 0])
         results[profile] = replace(best, clumpy=clumpy(best.clumpy, profile, start).optimised())
-    return results | {best.kind.profile: best}
+    return results | {best.profile: best}
 
 
 def _starts(smooth: Solution, scan: Scan) -> list[Tensor]:
@@ -157,7 +157,7 @@ def _lead(smooth: Solution, scan: Scan, convergence: np.ndarray) -> Tensor:
 def _fair(first: Comparison) -> Comparison:
     """Give each model the other's mesh and lens too, so that neither wins by its mesh or by a false minimum."""
     clumpy = remeshed(first.clumpy).optimised()
-    lenses = first.smooth.parameters, clumpy.parameters[:-3]
+    lenses = first.smooth.parameters, clumpy.parameters[HOST]
     smooth = [replace(first.smooth, plane=clumpy.plane, parameters=lens).optimised() for lens in lenses]
     best = (
         max(group, key=lambda one: one.log_posterior) for group in ([first.smooth, *smooth], [first.clumpy, clumpy])

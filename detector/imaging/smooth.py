@@ -1,6 +1,6 @@
 """From a raw cutout to its best smooth model (Vegetti et al., §4.1), with nothing known beforehand."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Literal, get_args
 
 import torch
@@ -11,10 +11,11 @@ from detector.fit import macro
 from detector.fit.delaunay import Form
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution, SourcePlane
-from detector.imaging.mass import KINDS, MassModel
+from detector.imaging.mass import MassModel
 from detector.imaging.multistart import smooth_multistart
-from detector.prepare.neighbours import Surroundings, peaks_in
-from detector.prepare.pixels import Pixels
+from detector.prepare.cutouts import Hints, prepare
+from detector.prepare.neighbours import peaks_in
+from detector.prepare.pixels import LARGEST
 from simlens.dark_matter.subhaloes import Host
 from simlens.lensing.cosmology import distances
 from simlens.observing.observation import Observation
@@ -33,34 +34,20 @@ _BLOB = 0.08
 class ModelSettings:
     """The smooth model, and the choices that the evidence makes for it."""
 
-    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.0
-    """The largest amplitude allowed in the smooth lens."""
+    multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.01
+    """The largest amplitude allowed in the smooth lens. Real lenses have them, and they would pass for subhaloes."""
     source_pixels: Annotated[tuple[Annotated[int, Field(ge=30, le=4000)], ...], Field(min_length=1)] = (300, 550, 1000)
     regularisation: Literal["best", Form] = "best"
     supersampling: Annotated[int, Field(ge=1, le=4)] = 2
     cosmology: PathText = "Planck15"
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What a user may say of a lens. Positions are in pixels from the middle of the image."""
-
-    einstein_radius: float | None = None
-    """Arcsec."""
-    centre: tuple[float, float] | None = None
-    satellite: tuple[float, float] | None = None
-
-
 def fit_cutout(observation: Observation, hints: Hints, config: ModelSettings) -> tuple[Solution, Cutout]:
     """The best smooth model of a batch of one, and the cutout as it was with the first, blind lens galaxy."""
-    observation = observation.cropped(min(256, round(_FIELD / float(observation.pixel_scale))))
     first = _blind_cutout(observation, hints)
     best = _best_start(first, config)
     if blobs := _unlensed_peaks(best):
-        surroundings = first.surroundings
-        for place in blobs:
-            surroundings = surroundings.with_neighbour(first.pixels, place)
-        first = Cutout.of(observation, surroundings).centred(first.pixels.centre)
+        first = _blind_cutout(observation, replace(hints, neighbours=(*hints.neighbours, *blobs)))
         best = _best_start(first, config)
     cutout = first.refitted(best.arcs)
     best = remeshed(replace(best, plane=replace(best.plane, supersampling=config.supersampling)), cutout)
@@ -92,17 +79,14 @@ def _unlensed_peaks(solution: Solution) -> list[tuple[float, float]]:
 
 
 def _blind_cutout(observation: Observation, hints: Hints) -> Cutout:
-    pixels, scale = Pixels.of(observation), float(observation.pixel_scale)
-    if hints.centre is not None:
-        pixels = replace(pixels, centre=pixels.centre.new_tensor([hints.centre]))
-    surroundings = Surroundings.of(pixels, hints.einstein_radius and hints.einstein_radius / scale)
-    if hints.satellite is not None:
-        surroundings = surroundings.with_neighbour(pixels, hints.satellite)
-    return Cutout.of(observation, surroundings).centred(pixels.centre)
+    prepared = prepare(observation, [hints])
+    masked = prepared.masked.cropped(min(LARGEST, round(_FIELD / float(observation.pixel_scale))))
+    cutout = Cutout.of(masked, prepared.surroundings[0])
+    return cutout if hints.centre is None else cutout.centred(cutout.pixels.centre.new_tensor([hints.centre]))
 
 
 def _best_start(cutout: Cutout, config: ModelSettings) -> Solution:
-    """The best of the race's finalists, on the coarsest mesh."""
+    """The best of the multistart's finalists, on the coarsest mesh."""
     form, rivals = "adaptive_gradient" if config.regularisation == "best" else config.regularisation, []
     for lens in smooth_multistart(cutout):
         mass = _mass_model(cutout, lens, config)
@@ -116,13 +100,15 @@ def _mass_model(cutout: Cutout, lens: Tensor, config: ModelSettings) -> MassMode
     geometry = cosmos.geometry(float(observation.z_lens), float(observation.z_source))
     units = float(geometry.kpc_per_arcsec), float(geometry.critical_density), cosmos.hubble_constant
     mean, width = (row[0].double() for row in macro.prior(cutout.pixels.pixel_scale, 0, cutout.pixels.centre))
-    return MassModel(Host(0, 0, float(lens[0].exp()) * scale, 0, *units), scale, mean, width)
+    return MassModel(
+        Host(0, 0, float(macro.LensParameters(lens).einstein_radius) * scale, 0, *units), scale, mean, width
+    )
 
 
 def _with_satellites(best: Solution, hints: Hints) -> Solution:
     """The user's satellite always gets a mass. Of the other neighbours, the two nearest may."""
     neighbours = best.parameters.new_tensor(best.cutout.surroundings.neighbours)
-    distance = (neighbours - best.parameters[4:6]).norm(dim=1) / best.parameters[0].exp()
+    distance = (neighbours - best.lens.centre).norm(dim=1) / best.lens.einstein_radius
     given = (
         []
         if hints.satellite is None
@@ -131,7 +117,7 @@ def _with_satellites(best: Solution, hints: Hints) -> Solution:
     for index in dict.fromkeys(given + distance.argsort()[:2].tolist()):
         if (stated := index in given) or distance[index] < _SATELLITE_REACH:
             start = torch.cat([neighbours.new_tensor([9.5]), neighbours[index]])
-            mass = best.mass.with_halo(KINDS["pseudo_jaffe"], start)
+            mass = best.mass.with_halo("pseudo_jaffe", start)
             trial = replace(best, mass=mass, parameters=torch.cat([best.parameters, start])).optimised()
             if stated or trial.log_posterior > best.log_posterior + _SATELLITE_GAIN:
                 best = remeshed(trial).optimised()

@@ -8,29 +8,27 @@ from torch import Tensor
 
 from detector.fit.cells import Cells
 from detector.fit.matched_filter import HALF_WIDTH, Frame, matched_filter
-from detector.neural.detector import NeuralDetector
+from detector.fit.smooth import SmoothFit
 from detector.neural.features import SCALES
 from detector.prepare.pixels import Pixels
-from simlens.observing.observation import Observation
 from simlens.runtime.results import Figure
 
 
 @torch.no_grad()
-def plot_candidates(detector: NeuralDetector, candidates: Sequence[tuple[str, Observation]]) -> Figure:
-    """A row for each titled batch of one: image, smooth model, residual and the matched filter's significance."""
+def plot_candidates(candidates: Sequence[tuple[str, Pixels, SmoothFit]]) -> Figure:
+    """A row for each titled fit: image, smooth model, residual and the matched filter's significance."""
     # Fixed margins: laying out so many colour bars automatically would triple the time to draw them.
     height = 2.6 * len(candidates) + 0.5
     figure = Figure(figsize=(12, height))
     figure.subplots_adjust(0.04, 0.55 / height, 0.98, 1 - 0.3 / height, 0.22, 0.25)
-    for panels, (title, observation) in zip(
+    for panels, (title, pixels, fit) in zip(
         figure.subplots(len(candidates), 4, squeeze=False), candidates, strict=True
     ):
-        pixels, fit = detector.fit(observation)
         cells, scale = fit.cells, float(pixels.pixel_scale)
         significance = matched_filter(fit, Frame.of(fit), SCALES, 128)[0][0].amax(0).cpu()
         (x, y), reach = (
-            (fit.parameters[0, 4:6] * scale).tolist(),
-            HALF_WIDTH * scale * float(fit.parameters[0, 0].exp()),
+            (fit.lens.centre[0] * scale).tolist(),
+            HALF_WIDTH * scale * float(fit.lens.einstein_radius[0]),
         )
         edges = [float(axis[end] + pad) * scale for axis in (pixels.x, pixels.y) for end, pad in ((0, -0.5), (-1, 0.5))]
         box = x - reach, x + reach, y - reach, y + reach

@@ -1,7 +1,7 @@
 """The neural detector: a model with a threshold."""
 
 import hashlib
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,20 +10,20 @@ import torch
 from pydantic import Field
 from scipy.interpolate import interpn
 
+from detector.base import Detector
+from detector.calibration import HIGHEST_RATE, Conditions, nominal_logit
 from detector.detections import OK, Detections
 from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
 from detector.fit.smooth import SmoothFit
-from detector.neural.calibration import HIGHEST_RATE, Conditions, nominal_logit
+from detector.neural.candidates import plot_candidates
 from detector.neural.model import Model, model_path
 from detector.prepare.pixels import Pixels
 from simlens.lensing.grid import to_pixel
 from simlens.observing.observation import Observation
-from simlens.profiles.haloes import NFW
-from simlens.runtime.devices import choose_device
-from simlens.runtime.settings import PathText, Positive, parse, settings
+from simlens.runtime.devices import choose_device, full_precision
+from simlens.runtime.results import Figure
+from simlens.runtime.settings import Positive, parse, settings
 
-REAL_MULTIPOLES = 0.01
-"""What real lenses are taken to have."""
 _POOR_FIT = 15.0
 """Above this misfit the residuals could hide a subhalo, so a low score is not a non-detection."""
 _PREDICTION_PROBES = 64
@@ -32,10 +32,8 @@ _PREDICTED_SCALES = tuple(np.geomspace(0.01, 8, 10).tolist())
 
 @settings
 class ThresholdSettings:
-    """Which model, and where its threshold lies."""
+    """Where a model's threshold lies."""
 
-    model: PathText | None = None
-    """A shipped model or a file. By default the shipped one that suits the images: see `suited_model`."""
     false_positive_rate: Annotated[float, Field(gt=0, le=HIGHEST_RATE)] = 1e-4
     sigma: Positive | None = None
     """The paper's nominal nσ, in place of `false_positive_rate`."""
@@ -43,51 +41,36 @@ class ThresholdSettings:
     """Which calibration sets the threshold. By default `real`, unless the input is known to be ideal mocks."""
 
 
-def suited_model(pixel_scale: float, multipoles: float) -> str:
-    """The most sensitive shipped model that allows `multipoles`, for the nearer of Hubble's and Euclid's pixels."""
-    if pixel_scale > 0.07:
-        return "euclid_m2"
-    return "m1" if multipoles == 0 else "m2" if multipoles <= REAL_MULTIPOLES else "m3"
+class NeuralDetector(Detector):
+    """Scores images with a trained model: `m1`, `m2`, `m3`, `euclid_m2`, or a file from `simlens train`.
 
-
-class NeuralDetector:
-    """Scores observations with a trained model. Keywords are the fields of `ThresholdSettings`."""
-
-    mass_definition = NFW.mass_definition
+    Further keywords are `false_positive_rate`, `sigma` and `conditions`: see `ThresholdSettings`.
+    """
 
     def __init__(self, model: str | Path = "m2", *, device: str | torch.device | None = None, **keys: Any) -> None:
-        config = parse(ThresholdSettings, {"model": model, **keys})
+        config = parse(ThresholdSettings, keys)
         self.device, self.conditions = choose_device(device), config.conditions or "real"
-        self.name, self.path, self.model = str(model), model_path(model), Model.load(model, self.device)
-        calibration = self.model.calibration[self.conditions]
+        self._name, self.path, self.model = str(model), model_path(model), Model.load(model, self.device)
+        calibration = self.model.calibration[config.conditions or "real"]
         self.threshold = (
             calibration.threshold(config.false_positive_rate) if config.sigma is None else nominal_logit(config.sigma)
         )
         self.false_positive_rate = (
             config.false_positive_rate if config.sigma is None else calibration.rate(self.threshold)
         )
+        self.multipoles = self.model.fit.multipoles
+        digest = hashlib.sha256(f"{self.model.digest()} {self.threshold:.6f}".encode())
+        self.fingerprint = "nn-" + digest.hexdigest()[:12]
 
-    @classmethod
-    def of(cls, config: ThresholdSettings, device: str | None, ideal: bool, suited: str) -> "NeuralDetector":
-        """What `config` asks for, given whether the images are `ideal` mocks, and the model `suited` to them."""
-        return cls(
-            config.model or suited,
-            device=device,
-            false_positive_rate=config.false_positive_rate,
-            sigma=config.sigma,
-            conditions=config.conditions or ("ideal" if ideal else "real"),
-        )
+    @property
+    def name(self) -> str:
+        return self._name
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return "nn-" + hashlib.sha256(f"{self.model.digest()} {self.threshold:.6f}".encode()).hexdigest()[:12]
-
-    def summary(self) -> dict[str, Any]:
-        """What a result needs to say about this detector."""
-        names = "fingerprint", "conditions", "threshold", "false_positive_rate"
-        return {"model": self.name} | {name: getattr(self, name) for name in names}
+    def plot_candidates(self, candidates: Sequence[tuple[str, Observation]]) -> Figure:
+        return plot_candidates([(title, *self.fit(observation)) for title, observation in candidates])
 
     @torch.no_grad()
+    @full_precision()
     def fit(self, observation: Observation) -> tuple[Pixels, SmoothFit]:
         """The blind smooth fits that the scores rest on."""
         return self.model.fitter.refit(observation.to(self.device, torch.float32))
@@ -103,21 +86,18 @@ class NeuralDetector:
         return Detections(score, detected, status, x, y)
 
     @torch.no_grad()
+    @full_precision()
     def predict(
         self, smooth: Observation, x: np.ndarray, y: np.ndarray, mass: np.ndarray, scale: np.ndarray
     ) -> np.ndarray:
-        """The matched filter's linear response, as `detector.detections.Predictor` describes."""
+        """The matched filter's linear response, for `Detector.predict`."""
         pixels, fit = self.fit(smooth)
         reach = matched_filter(fit, Frame.of(fit), _PREDICTED_SCALES, _PREDICTION_PROBES)[1].log().cpu().numpy()
         axis = (np.arange(SIZE) - (SIZE - 1) / 2) * SPACING
         axes, estimates = (np.log(_PREDICTED_SCALES), axis, axis), []
-        for log_reach, lens, pixel in zip(reach, fit.parameters.tolist(), pixels.pixel_scale.tolist(), strict=True):
-            radius = np.exp(lens[0]) * pixel
-            points = (
-                np.log(scale / radius)[:, None],
-                (y - lens[5] * pixel) / radius,
-                (x - lens[4] * pixel) / radius,
-            )
+        lenses = torch.column_stack([fit.lens.einstein_radius, fit.lens.centre]) * pixels.pixel_scale[:, None]
+        for log_reach, (radius, centre_x, centre_y) in zip(reach, lenses.tolist(), strict=True):
+            points = np.log(scale / radius)[:, None], (y - centre_y) / radius, (x - centre_x) / radius
             inside = np.broadcast_arrays(
                 *(point.clip(ticks[0], ticks[-1]) for point, ticks in zip(points, axes, strict=True))
             )

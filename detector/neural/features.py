@@ -12,6 +12,7 @@ from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter, te
 from detector.fit.smooth import Estimate, SmoothFit
 from detector.prepare.pixels import Pixels
 from simlens.runtime.batch import Batch
+from simlens.runtime.constants import constant
 
 SCALES = (0.1, 0.3, 0.9)
 """The templates' scale radii, in Einstein radii."""
@@ -54,13 +55,13 @@ class Features(Batch):
     @classmethod
     def of(cls, pixels: Pixels, fit: SmoothFit, probes: int) -> Self:
         frame, cells, tight, residual = Frame.of(fit), fit.cells, fit.tight(), fit.residual
-        count, radius = residual.shape[1], fit.parameters[:, 0].exp()
+        count, radius = residual.shape[1], fit.lens.einstein_radius
         significance, reach = matched_filter(fit, frame, SCALES, probes)
 
         # The probes leave the maps' level uncertain, so the best template of each size sets it exactly.
         best = _log_odds(significance, reach).flatten(2).argmax(2, keepdim=True)
         places = (torch.cat([best % SIZE, best // SIZE], 2) - (SIZE - 1) / 2) * SPACING
-        shapes = templates(fit, places, places.new_tensor(SCALES))
+        shapes = templates(fit, places, constant(SCALES, places))
         (loose_peaks, loose_reach), (tight_peaks, tight_reach) = fit.loose.test(shapes), tight.test(shapes)
         level = (loose_reach / reach.flatten(2).gather(2, best)[..., 0]).clamp(0.6, 1.5)[..., None, None]
         significance, reach = significance / level, reach * level
@@ -88,11 +89,11 @@ class Features(Batch):
             ((residual**2 - 1) * on_arcs).sum(1) / (on_arcs.square().sum(1) + 1).sqrt(),
             residual.abs().amax(1),
             unsettled / 3,
-            prior_terms[:, :8].sum(1) / 3,
-            prior_terms[:, 8:].sum(1) / 3,
+            prior_terms[:, macro.MAIN].sum(1) / 3,
+            prior_terms[:, macro.EXTRA].sum(1) / 3,
         ]
         others = [
-            *(loose_reach * places.new_tensor(SCALES) / 50).log().mT,
+            *(loose_reach * constant(SCALES, places) / 50).log().mT,
             (tight_reach / loose_reach).log().mean(1) * 2,
             (fit.estimate.strength / 20).log() / 2,
             (signal_to_noise.clamp(min=1) / 150).log(),
@@ -112,7 +113,7 @@ class Features(Batch):
             maps=maps.masked_fill(failed[:, None, None, None], 0),
             statistics=statistics.masked_fill(failed[:, None], 0),
             estimate=fit.estimate,
-            peak=fit.parameters[:, 4:6] + place * radius[:, None],
+            peak=fit.lens.centre + place * radius[:, None],
             log_odds=log_odds,
             ring_odds=_ring_odds(fit),
             misfit=misfit,
@@ -120,7 +121,7 @@ class Features(Batch):
             signal_to_noise=signal_to_noise,
             source_radius=fit.grid.radius / radius,
             unexplained=(tight.residual[:, :count] ** 2 - 1).sum(1) / (cells.data**2).sum(1),
-            prior_chi_squared=prior_terms[:, :8].sum(1),
+            prior_chi_squared=prior_terms[:, macro.MAIN].sum(1),
             failed=failed,
         )
 
@@ -132,7 +133,7 @@ def log_odds_in(statistics: Tensor) -> Tensor:
 
 def _log_odds(significance: Tensor, reach: Tensor) -> Tensor:
     """For a halo of each size at each place, averaged over its mass."""
-    masses = reach.new_tensor(_STRENGTHS)[:, None] * reach.new_tensor(SCALES)
+    masses = constant(_STRENGTHS, reach)[:, None] * constant(SCALES, reach)
     expected = reach[:, None] * masses[..., None, None]
     ratios = (expected * (significance[:, None] - expected / 2)).clamp(min=-30)
     return ratios.logsumexp(1) - math.log(len(_STRENGTHS))
@@ -142,7 +143,7 @@ def _ring_odds(fit: SmoothFit) -> Tensor:
     angle = torch.arange(_RING_PLACES, device=fit.model.device) * (2 * math.pi / _RING_PLACES)
     places = torch.stack([angle.cos(), angle.sin()], 1).expand(len(fit.model), -1, -1)
     significance, reach = fit.loose.test(templates(fit, places, torch.full_like(angle, _RING_SCALE)))
-    expected = reach[..., None] * reach.new_tensor(_RING_STRENGTHS) * _RING_SCALE
+    expected = reach[..., None] * constant(_RING_STRENGTHS, reach) * _RING_SCALE
     ratios = (expected * (significance[..., None] - expected / 2)).flatten(1)
     return ratios.logsumexp(1) - math.log(ratios.shape[1])
 

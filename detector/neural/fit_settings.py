@@ -1,6 +1,6 @@
 """The stages of a model's fit, and when each of them runs."""
 
-from dataclasses import field, replace
+from dataclasses import asdict, field, replace
 from typing import Annotated, Any, Self
 
 from pydantic import Field
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from detector.fit.smooth import Stage
 from detector.neural.features import Features
-from simlens.runtime.settings import Count, settings
+from simlens.runtime.settings import Count, parse, settings
 
-_STAGES = "quick", "second", "fine", "race", "final"
+_STAGES = "quick", "second", "fine", "multistart", "final"
+_STORED_KEYS = {"multistart": "race"}
 _TINY, _SMALL, _MEDIUM = (80, 24, 16), (144, 44, 32), (176, 64, 56)
 _LARGE, _LARGEST = (240, 88, 112), (256, 112, 128)
 
@@ -42,14 +43,23 @@ class FitSettings:
     """Goes on from there, for a fit beyond the `suspect` limits."""
     fine: tuple[Stage, ...] = (_stage(_LARGE, 20, 1, 0.1),)
     """And from there, for one that still is."""
-    race: tuple[Stage, ...] = (_stage(_SMALL, 12, 4, 1),)
+    multistart: tuple[Stage, ...] = (_stage(_SMALL, 12, 4, 1),)
     """From each of the other guesses, for a fine fit beyond the `restart` limits."""
     final: tuple[Stage, ...] = (_stage(_MEDIUM, 15, 3, 0.2), _stage(_LARGEST, 25, 1, 0.1))
-    """Goes on from the race's winner."""
+    """Goes on from the best of those."""
     suspect: Limits = field(default_factory=lambda: Limits(log_odds=2, misfit=7))
     restart: Limits = field(default_factory=lambda: Limits(log_odds=4, misfit=7))
     probes: Count = 10
     """Noise vectors that normalise the matched filter. All but the quick fit have twice as many."""
+
+    def stored(self) -> dict[str, Any]:
+        """As plain values, under the keys of the model file."""
+        return {_STORED_KEYS.get(key, key): value for key, value in asdict(self).items()}
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Any]) -> Self:
+        names = {stored: key for key, stored in _STORED_KEYS.items()}
+        return parse(cls, {names.get(key, key): value for key, value in values.items()})
 
     def adapted(self, multipoles: float, pixel_scale: float) -> Self:
         """For other multipoles, and with fewer blocks of pixels where these are larger than Hubble's."""

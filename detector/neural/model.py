@@ -6,23 +6,23 @@ import pickle
 from dataclasses import asdict, dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detector.calibration import Calibration, Conditions
 from detector.detections import OK
 from detector.fit.guess import LensFinder
-from detector.neural.calibration import Calibration, Conditions
 from detector.neural.fit_settings import FitSettings
 from detector.neural.networks import NETWORKS, Examples, Network, PixelNetwork
 from detector.neural.staged_fit import StagedFit, StagedFitter
 from detector.neural.validity import Validity
 from simlens.observing.observation import Observation
+from simlens.runtime.devices import full_precision
 from simlens.runtime.errors import InputError
-from simlens.runtime.settings import parse
 from simlens.runtime.storage import atomic, check_format
 
 KIND, FORMAT_VERSION = "simlens model", 1
@@ -48,6 +48,7 @@ class Model:
         return StagedFitter(self.finder, self.fit)
 
     @torch.no_grad()
+    @full_precision()
     def fit_inputs(self, observation: Observation) -> tuple[Examples, np.ndarray, StagedFit]:
         """What the network is to read, the statuses, and the fits. For raw pixels a fit gives only status and place."""
         if isinstance(self.network, PixelNetwork):
@@ -58,6 +59,7 @@ class Model:
         return inputs, self.validity.status(observation, fits), fits
 
     @torch.no_grad()
+    @full_precision()
     def logits(self, inputs: Examples) -> np.ndarray:
         return self.network(inputs).cpu().numpy()
 
@@ -89,8 +91,17 @@ class Model:
             raise InputError(f"{path} is not a {KIND}: it is damaged, or holds more than plain tensors.") from None
         header = contents if isinstance(contents, dict) else {}
         check_format(path, KIND, FORMAT_VERSION, header.get("format"), header.get("format_version"))
+        try:
+            return cls._of(contents, device)
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else "its parts do not fit together"
+            raise InputError(f"{path} is a damaged {KIND}: {cause}.") from None
+
+    @classmethod
+    def _of(cls, contents: dict[str, Any], device: torch.device) -> Self:
         about = json.loads(contents["about"])
         kind = about["config"]["detector"]
+        calibrations = {key: about["calibration"][key] for key in get_args(Conditions)}
         with torch.random.fork_rng(devices=[]):
             finder, network = LensFinder(), NETWORKS[kind["input"]](kind["width"])
         for key, module in zip(_NETWORKS, (finder, network), strict=True):
@@ -98,15 +109,15 @@ class Model:
         return cls(
             finder,
             network,
-            parse(FitSettings, about["fit"]),
+            FitSettings.from_stored(about["fit"]),
             Validity(**{key: limits and tuple(limits) for key, limits in about["validity"].items()}),
             about["config"],
-            {key: Calibration(c["lenses"], tuple(c["top_scores"])) for key, c in about["calibration"].items()},
+            {key: Calibration(one["lenses"], tuple(one["top_scores"])) for key, one in calibrations.items()},
         )
 
     def digest(self) -> str:
         """A hash of all that decides a score or a status."""
-        digest = hashlib.sha256(json.dumps([asdict(self.fit), asdict(self.validity)]).encode())
+        digest = hashlib.sha256(json.dumps([self.fit.stored(), asdict(self.validity)]).encode())
         for name in _NETWORKS:
             for tensor in _weights(getattr(self, name)).values():
                 digest.update(tensor.numpy().tobytes())
@@ -115,7 +126,7 @@ class Model:
     def _contents(self) -> dict[str, Any]:
         about = {
             "config": self.config,
-            "fit": asdict(self.fit),
+            "fit": self.fit.stored(),
             "validity": asdict(self.validity),
             "calibration": {key: asdict(value) for key, value in self.calibration.items()},
         }

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torchvision.models.resnet import Bottleneck, resnet50
 
 from detector.neural.features import MAPS, log_odds_in
@@ -55,7 +56,8 @@ class ResidualNetwork(nn.Module):
     def forward(self, batch: Examples) -> Tensor:
         layers = self.trunk(batch["maps"].float().contiguous(memory_format=torch.channels_last))
         found = self.found(torch.cat([layers.amax((2, 3)), layers.mean((2, 3))], 1) / 8)
-        found = found.new_zeros(len(batch["suspect"]), _FOUND).index_put((batch["suspect"],), found)
+        # Row 0 is for the other images. Indexing with the mask itself would make the host wait for a GPU.
+        found = functional.pad(found, [0, 0, 1, 0])[batch["suspect"].cumsum(0) * batch["suspect"]]
         correction, trust = self.head(torch.cat([found, batch["summary"]], 1)).float().unbind(1)
         return -torch.logaddexp(1 - 0.8 * log_odds_in(batch["summary"]) - correction / 3, -2 - trust)
 

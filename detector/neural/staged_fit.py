@@ -11,13 +11,12 @@ from detector.fit.guess import LensFinder
 from detector.fit.smooth import Estimate, SmoothFit, Stage, fit_smooth
 from detector.neural.features import STATISTICS, Features
 from detector.neural.fit_settings import FitSettings
-from detector.prepare.pixels import Pixels
+from detector.prepare.pixels import LARGEST, Pixels
 from simlens.observing.observation import Observation
 from simlens.runtime.batch import Batch
-from simlens.runtime.devices import map_chunks
+from simlens.runtime.devices import batch_size, map_chunks
 
 SUMMARY = STATISTICS + 4
-_QUICK_CHUNK, _FINE_CHUNK = {"cpu": 16, "cuda": 512}, {"cpu": 6, "cuda": 256}
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,16 @@ class StagedFitter:
 
     def _fit(self, observation: Observation, thorough: bool) -> StagedFit:
         device, config = observation.image.device, self.config
-        chunks = observation.split(_QUICK_CHUNK[device.type])
+        chunks = observation.split(_chunk(observation, 16, 2048))
         parts = list(zip(*map_chunks(self._quick, chunks, device), strict=True))
         pixels, guesses, quick = Pixels.join(parts[0]), torch.cat(parts[1]), Features.join(parts[2])
 
         def redone(features: Features, chosen: Tensor, fit: Callable[[Tensor], Features]) -> Features:
             if not len(rows := chosen.nonzero()[:, 0]):
                 return features
-            return features.updated(rows, Features.join(map_chunks(fit, rows.split(_FINE_CHUNK[device.type]), device)))
+            return features.updated(
+                rows, Features.join(map_chunks(fit, rows.split(_chunk(observation, 6, 512)), device))
+            )
 
         suspect = config.suspect.exceeded(quick) & thorough
         second = redone(quick, suspect, lambda rows: self._refined(pixels[rows], quick.estimate[rows], config.second))
@@ -79,7 +80,8 @@ class StagedFitter:
         # Of two fits that are about as good, the one that needs a subhalo less is the fair smooth model.
         lead = fine.misfit - again.misfit
         wins = ~again.failed & (fine.failed | (lead > 1) | ((lead > -1) & (again.log_odds < fine.log_odds)))
-        best = fine.updated(wins, again[wins])
+        winners = wins.nonzero()[:, 0]
+        best = fine.updated(winners, again[winners])
         rivals = torch.stack([quick.log_odds, second.log_odds, fine.log_odds.where(wins, again.log_odds)], 1)
         return StagedFit(
             best, suspect, rivals, pixels.centre, pixels.correlation, _central_light(pixels, best.estimate)
@@ -100,17 +102,23 @@ class StagedFitter:
         image = torch.arange(len(pixels), device=guesses.device)
         each = image.repeat_interleave(others)
         starts = Estimate.starting(guesses[:, 1:].flatten(0, 1), config.multipoles)
-        race = fit_smooth(pixels[each], starts, config.race, config.multipoles, ring=guesses[each, 0])
-        evidence = race.log_evidence().view(-1, others)
+        rivals = fit_smooth(pixels[each], starts, config.multistart, config.multipoles, ring=guesses[each, 0])
+        evidence = rivals.log_evidence().view(-1, others)
         winner = evidence.where(evidence.isfinite(), -torch.inf).argmax(1)
-        return self._refined(pixels, race.estimate[image * others + winner], config.final)
+        return self._refined(pixels, rivals.estimate[image * others + winner], config.final)
+
+
+def _chunk(observation: Observation, cpu: int, gpu: int) -> int:
+    """How many images are fitted at once. A GPU takes fewer of those that are larger than 128² pixels."""
+    pixels = min(observation.image[0].numel(), LARGEST**2)
+    return batch_size(observation.image.device, cpu, gpu * 128**2 // max(pixels, 128**2))
 
 
 def _central_light(pixels: Pixels, estimate: Estimate) -> Tensor:
-    log_radius, x, y = (estimate.parameters[:, i, None, None] for i in (0, 4, 5))
+    radius, (x, y) = estimate.lens.einstein_radius[:, None, None], estimate.lens.centre.mT[..., None, None]
     planes = torch.stack([pixels.weight, pixels.weight * pixels.image])
     weight, flux = functional.avg_pool2d(planes, 2, divisor_override=1)
-    squared = ((pixels.x[::2] + 0.5 - x) ** 2 + (pixels.y[::2, None] + 0.5 - y) ** 2) / (2 * log_radius).exp()
+    squared = ((pixels.x[::2] + 0.5 - x) ** 2 + (pixels.y[::2, None] + 0.5 - y) ** 2) / radius**2
     zones = torch.stack([squared < 0.2, (squared - 1).abs() < 0.4])
     total = (weight * zones).sum((2, 3)) + 1e-9
     centre, ring = (flux * zones).sum((2, 3)) / total

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from detector.detections import OK
 from detector.neural.staged_fit import StagedFit
-from simlens.mocks.generator import SkySettings
+from simlens.mocks.settings import SkySettings
 from simlens.observing.observation import Observation
+from simlens.runtime.constants import constant
 
 _LARGEST_SOURCE = 0.7
 """rms Einstein radii. Any galaxy can be fitted as a source that dwarfs its lens."""
@@ -54,8 +56,8 @@ class Validity:
             return ~((value >= limits[0]) & (value <= limits[1]))
 
         features, shape, scale = fits.features, observation.image.shape[1:], observation.pixel_scale
-        radius, centre = features.estimate.parameters[:, 0].exp(), features.estimate.parameters[:, 4:6]
-        room = (centre.new_tensor(shape[::-1]) / 2 - centre.abs()).amin(1)
+        radius, centre = features.estimate.lens.einstein_radius, features.estimate.lens.centre
+        room = (constant(tuple(shape[::-1]), centre) / 2 - centre.abs()).amin(1)
         faults = {
             "pixel_scale_not_validated": outside(scale, self.pixel_scale),
             "size_not_validated": scale.new_full(scale.shape, self.size not in (None, shape)).bool(),
@@ -70,7 +72,7 @@ class Validity:
             "light_at_centre": _light_at_centre(fits),
             "not_a_lens": (features.source_radius > _LARGEST_SOURCE) | (features.unexplained > _MOST_UNEXPLAINED),
         }
-        return np.select([fault.cpu().numpy() for fault in faults.values()], list(faults), OK)
+        return np.select(list(torch.stack(list(faults.values())).cpu().numpy()), list(faults), OK)
 
 
 def _light_at_centre(fits: StagedFit) -> Tensor:
@@ -80,5 +82,5 @@ def _light_at_centre(fits: StagedFit) -> Tensor:
     """
     features, (over_ring, over_arcs) = fits.features, fits.central_light.unbind(1)
     filled = over_ring > (0.065 * features.signal_to_noise).clamp(min=3)
-    odd = (features.prior_chi_squared > 20) | (features.estimate.parameters[:, 1] < 1.6)
+    odd = (features.prior_chi_squared > 20) | (features.estimate.lens.slope < 1.6)
     return filled & ((over_arcs > -5) | (odd & (over_arcs > -0.45 * features.signal_to_noise)))

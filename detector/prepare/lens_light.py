@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from simlens.runtime.constants import constant
+
 _CORE, _REACH = 0.08, 4.5
 """The profile is flat within the first, and is fitted out to the second."""
 _RINGS, _SECTORS, _SPLINES = 36, 40, 10
@@ -72,8 +74,8 @@ def corrections(light: Tensor, x: Tensor, y: Tensor) -> Tensor:
     Faint arcs bias the fit of the galaxy alone, so the lens model solves for these together with the source.
     """
     place, waves = _radial_place(x**2 + y**2), _waves(x, y)
-    waves = waves * waves.new_tensor([0.03, 0.05, 0.01, 0.02]).repeat(2)
-    shapes = [0.05 * _powers(place), waves, waves[..., [0, 1, 4, 5]] * place[..., None]]
+    waves = waves * constant((0.03, 0.05, 0.01, 0.02) * 2, waves)
+    shapes = [0.05 * _powers(place), waves, waves.unflatten(-1, (2, 4))[..., :2].flatten(-2) * place[..., None]]
     return functional.pad(light[..., None] * torch.cat(shapes, -1), [0, 1], value=0.3).mT
 
 

@@ -4,7 +4,7 @@ Any lens is roughly isothermal, and then an image at θ_E + δ has a partner at 
 same surface brightness. That gives the Einstein radius, and a peak well off the ring without a partner is foreign.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from skimage.morphology import h_maxima
 from skimage.segmentation import watershed
 
 from detector.prepare.pixels import Pixels
-from simlens.observing.observation import Observation
 
 _BLUR, _COMPACT = 0.06, 0.4
 """Arcsec."""
@@ -66,15 +65,6 @@ class Surroundings:
         disc = np.abs(column + 1j * row - _middle(self.mask) - complex(*place)) < radius
         others = self.neighbours[np.hypot(*(self.neighbours - place).T) > radius]
         return type(self)(self.einstein_radius, np.vstack([place, others]), self.mask | disc)
-
-
-def without_neighbours(observation: Observation) -> Observation:
-    """A batch of one with its foreign light masked, if it is a raw cutout: one that still holds its lens galaxy."""
-    if not observation.has_lens_light.item():
-        return observation
-    foreign = Surroundings.of(Pixels.of(observation)).mask
-    margins = [((side - kept) // 2,) * 2 for side, kept in zip(observation.mask.shape[1:], foreign.shape, strict=True)]
-    return replace(observation, mask=observation.mask | observation.mask.new_tensor(np.pad(foreign, margins)))
 
 
 def peaks_in(pixels: Pixels) -> np.ndarray:

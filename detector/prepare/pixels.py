@@ -12,11 +12,12 @@ from detector.prepare.lens_light import Galaxy
 from simlens.observing.observation import Observation
 from simlens.observing.psf import convolve
 from simlens.runtime.batch import Batch
+from simlens.runtime.constants import constant
 
 SIDES = (4, 2, 1)
 """Of the blocks of pixels that the fit works with."""
 _SMALLEST = 64
-_LARGEST = 256
+LARGEST = 256
 """Pixels on a side. A larger cutout is cropped about its middle."""
 
 
@@ -48,7 +49,7 @@ class Pixels(Batch):
 
         Where the noise is correlated or misstated, the weights follow its measured size on an arc's scale.
         """
-        observation = observation.cropped(_LARGEST)
+        observation = observation.cropped(LARGEST)
         (height, width), mask = observation.image.shape[1:], observation.mask
         unit = observation.noise.masked_fill(mask, torch.nan)[:, ::2, ::2].flatten(1).nanmedian(1).values[:, None, None]
         image, weight = (
@@ -90,7 +91,8 @@ class Pixels(Batch):
     def responses(self) -> Tensor:
         """[B, 3, 3, n, n]: the mean light in a block of one side from a unit block of another, by their offset."""
         padded = functional.pad(self.psf, [3 - max(0, self.psf.shape[-1] // 2 - 20)] * 4)
-        sides, pixel = torch.tensor(SIDES, device=padded.device), torch.arange(4, device=padded.device)
+        pixel = torch.arange(4, device=padded.device)
+        sides = constant(SIDES, pixel)
         partner = pixel + torch.arange(-3, 4, device=padded.device)[:, None]
         pairs = (pixel < sides[:, None, None, None]) & (partner >= 0) & (partner < sides[:, None, None])
         overlap = pairs.sum(-1) / sides[:, None, None]

@@ -6,7 +6,7 @@ from typing import Any
 from inference.chain.mock_survey import run_mocks
 from inference.chain.own_lenses import run_table
 from sensitivity.commands import ExcessSettings
-from sensitivity.samples.selection import IMAGING, Table
+from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.runtime.errors import InputError
 from simlens.runtime.runs import open_run
@@ -24,14 +24,15 @@ class ChainSettings(ExcessSettings):
 def run(**keys: Any) -> Path:
     """Run the whole chain and give the path of `report.html`. Keywords: `ChainSettings`."""
     config = parse(ChainSettings, keys)
-    lenses = config.select()
-    if config.model == IMAGING and not isinstance(lenses, Table):
-        raise InputError("model=imaging needs a lens table as input=.")
-    with open_run("run", config, lenses.inputs) as folder:
+    selection = config.select()
+    mocks, detector = selection.lenses, selection.detector
+    if isinstance(mocks, LensSample) and not detector.takes_injections:
+        raise InputError(f"model={detector.name} needs a lens table as input=.")
+    with open_run("run", config, selection.inputs) as folder:
         if not folder.finished("report.html"):
-            if isinstance(lenses, Table):
-                summary = run_table(folder, lenses, config)
+            if isinstance(mocks, LensSample):
+                truth = MassFunction(config.f_sub, config.log_m_hm, shape=mocks.haloes.mass_function)
+                folder.save_summary(run_mocks(folder, selection, mocks, truth))
             else:
-                summary = run_mocks(folder, lenses, config, MassFunction(config.f_sub, config.log_m_hm))
-            folder.save_summary(summary)
+                folder.save_summary(run_table(folder, selection, config))
     return folder.path / "report.html"

@@ -1,27 +1,30 @@
 """The whole chain on mock lenses, whose subhaloes are drawn from a known truth."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from detector.detection_table import Verdict, read_verdicts, write_detections
+from detector.detection_table import Verdict, Verdicts, verdicts_in
 from inference.chain.report import write_report
-from inference.commands import infer
-from inference.inputs import join
+from inference.commands import describe_posterior, store_posterior
 from inference.likelihoods.rate_factor import RateFactor
-from inference.posterior.half_mode import LEAST_INFORMATION, Posterior, draw_posteriors
+from inference.posterior.half_mode import Posterior, draw_posteriors
+from inference.posterior.inference import infer_half_mode_mass
 from inference.simulated_surveys import SURVEYS, SimulatedSurveys
-from sensitivity.commands import SHOWN, ExcessSettings, make_maps, run_trials
+from sensitivity.commands import stored_trials
 from sensitivity.maps.map import Exposure, SensitivityMap
+from sensitivity.maps.survey import SHOWN
 from sensitivity.samples.sample import LensSample
-from sensitivity.samples.selection import Mocks
+from sensitivity.samples.selection import Selection
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.dark_matter.subhaloes import draw_population
 from simlens.observing.figures import show_image
 from simlens.observing.observation import Observation
+from simlens.runtime.devices import batch_size
 from simlens.runtime.results import Figure
 from simlens.runtime.runs import Run
 from simlens.runtime.seeds import Stream
@@ -30,42 +33,43 @@ _LARGER_SURVEYS = (100, 1000)
 _COLUMNS = 4
 
 
-def run_mocks(run: Run, lenses: Mocks, config: ExcessSettings, truth: MassFunction) -> dict[str, Any]:
+def run_mocks(run: Run, selection: Selection, sample: LensSample, truth: MassFunction) -> dict[str, Any]:
     """Store every result and the report, and give the summary."""
-    sample, detector = lenses.sample(run), lenses.detector
-    observe = partial(_observe, sample, truth)
-    found = run.shards.gather("survey", len(sample), 100, lambda rows: asdict(detector(observe(rows))))
-    findings = run_trials(run, sample, detector, make_maps(run, sample, detector, config), config)
-    write_detections(run.path / "detections.csv", [found | {"name": np.array(sample.names)}], detector)
+    detector, observe, size = selection.detector, partial(_observe, sample, truth), batch_size(sample.device, 100, 2000)
+    found = run.shards.gather("survey", len(sample), size, lambda rows: vars(detector(observe(rows))))
+    labels = {"name": np.array(sample.names), "identity": np.array([one.identity for one in sample.lenses])}
+    verdicts = Verdicts(list(verdicts_in([found | labels], detector.fingerprint)))
+    verdicts.save(run.path / "detections.csv")
+    trials = stored_trials(run, selection, sample)
+    posterior, known = (infer_half_mode_mass(verdicts, trials, f_sub=f_sub) for f_sub in (None, truth.f_sub))
+    store_posterior(run, posterior, truth.log_m_hm)
 
-    exposure, verdicts = Exposure.of(findings.maps), read_verdicts(run.path / "detections.csv")
-    (survey, left_out), factor = join(exposure, verdicts), RateFactor.of(findings.excess)
-    posterior, inferred = infer(run, survey, left_out, None, factor, truth.log_m_hm)
-    known = Posterior(survey.log_likelihood(truth.f_sub, factor))
+    exposure, factor = Exposure.of(trials.maps), RateFactor.of(trials.excess, truth.shape)
     random = np.random.default_rng(sample.key(Stream.SURVEY))
     forecasts = [SimulatedSurveys.simulate(exposure, size, truth, factor, random) for size in _LARGER_SURVEYS]
-    summary = findings.summary() | {
+    summary = trials.summary() | {
         "truth": {"log_m_hm": truth.log_m_hm, "f_sub": truth.f_sub},
         "detector": detector.summary(),
-        "posterior": inferred,
-        "larger_surveys": [forecast.summary() for forecast in forecasts],
+        "posterior": describe_posterior(posterior, exposure, None, truth.shape),
+        "larger_surveys": [asdict(forecast.row) for forecast in forecasts],
     }
-    run.save_figure("lenses", _plot_lenses(observe(range(min(SHOWN, len(sample)))), findings.maps, verdicts))
+    run.save_figure("lenses", _plot_lenses(observe(range(min(SHOWN, len(sample)))), trials.maps, verdicts))
     run.save_figure("outlook", _plot_forecasts(posterior, known, forecasts, truth.log_m_hm))
-    constants = {"shown": SHOWN, "surveys": SURVEYS, "least_information": LEAST_INFORMATION}
-    write_report(run, "mock_survey.html", **summary, **constants, findings=findings, verdicts=verdicts, known=known)
-    return summary
+    write_report(
+        run, "mock_survey.html", **summary, shown=SHOWN, surveys=SURVEYS, trials=trials, verdicts=verdicts, known=known
+    )
+    return summary | {"message": f"{verdicts} {posterior}"}
 
 
 def _observe(sample: LensSample, truth: MassFunction, lenses: range) -> Observation:
     """Each of `lenses` with its one population."""
     randoms = {lens: np.random.default_rng(sample.key(Stream.SUBHALOES, lens)) for lens in lenses}
-    rows = [draw_population(random, sample.hosts[lens], sample.haloes, truth) for lens, random in randoms.items()]
+    rows = [draw_population(random, sample.host(lens), sample.haloes, truth) for lens, random in randoms.items()]
     seeds = [(int(random.integers(2**63)),) for random in randoms.values()]
     return sample.observe(sample.populated(lenses, rows, truth), seeds)
 
 
-def _plot_lenses(images: Observation, maps: list[SensitivityMap], verdicts: list[Verdict]) -> Figure:
+def _plot_lenses(images: Observation, maps: Sequence[SensitivityMap], verdicts: Sequence[Verdict]) -> Figure:
     """Each image with its map beside it, on the same piece of sky."""
     columns = min(_COLUMNS, len(images))
     rows = math.ceil(len(images) / columns)

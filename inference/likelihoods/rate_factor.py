@@ -1,4 +1,4 @@
-"""E(M_hm, f_sub): the measured excess, as a factor on the expected number of detections."""
+"""The default likelihood of verdicts: the measured excess is a factor E(M_hm, f_sub) on the expected detections."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import ndtr
 
-from inference.likelihoods.models import LOG_M_HM, MODELS, f_sub_edges
+from inference.likelihoods.models import LOG_M_HM, f_sub_edges, models
+from inference.likelihoods.survey import Survey
 from sensitivity.excess.measurement import Excess
+from simlens.dark_matter.mass_function import Shape
 
 _COLD = 5.0
 """Where CDM sits on the axis of log M_hm: no halo above 1e6 M☉ can tell the two apart."""
 _LIGHT = np.linspace(6, 9.5, 36)
-_POWER = np.array([model.per_dex(_LIGHT) @ 100**_LIGHT for model in MODELS])
-"""Σ m² of each model's light haloes, to which their joint effect is in proportion."""
 
 
 class Measured(NamedTuple):
@@ -29,30 +29,32 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class RateFactor:
-    """E for each of `MODELS` at one f_sub, with its standard error, and how CDM's changes at others."""
+    """E for each model at one f_sub, with its standard error, and how CDM's changes at others."""
 
     mean: np.ndarray
     error: np.ndarray
     f_subs: tuple[float, ...] = (0.01,)
     shifts: tuple[float, ...] = (0.0,)
+    shape: Shape = "lovell2020"
+    population_term: str | None = "excess"
     _quadratures: dict[tuple[float | None, int], tuple[np.ndarray, np.ndarray]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
     @classmethod
-    def one(cls) -> Self:
-        """No population term."""
-        return cls(np.ones(len(MODELS)), np.zeros(len(MODELS)))
-
-    @classmethod
-    def of(cls, excess: Excess) -> Self:
+    def of(cls, excess: Excess, shape: Shape = "lovell2020") -> Self:
         rows = [row for row in excess.of_kind("mass_function") if math.isfinite(row.rate_factor)]
         points = [Measured(row.log_m_hm, row.f_sub, row.rate_factor, row.excess_error) for row in rows]
-        return cls.through(points) if points else cls.one()
+        return cls.through(points, shape)
 
     @classmethod
-    def through(cls, points: Sequence[Measured]) -> Self:
-        """Smooth curves through measured factors. The first point's f_sub is the one at which M_hm varies."""
+    def through(cls, points: Sequence[Measured], shape: Shape = "lovell2020") -> Self:
+        """Smooth curves through measured factors. The first point's f_sub is the one at which M_hm varies.
+
+        Without any points E is 1, and there is no population term.
+        """
+        if not points:
+            return cls(np.ones(1 + len(LOG_M_HM)), np.zeros(1 + len(LOG_M_HM)), shape=shape, population_term=None)
         base = points[0].f_sub
         curve, shifts = cls(*_regression([point for point in points if point.f_sub == base])), {base: 0.0}
         for point in points:
@@ -60,12 +62,24 @@ class RateFactor:
                 # A shift is believed as far as it stands out from its error, given that 0.5 is a usual size.
                 shifts[point.f_sub] = (point.value - curve.mean[0]) / (1 + (point.error / 0.5) ** 2)
         f_subs, values = zip(*sorted(shifts.items()), strict=True)
-        return replace(curve, f_subs=f_subs, shifts=values)
+        return replace(curve, f_subs=f_subs, shifts=values, shape=shape)
 
     def at(self, f_sub: np.ndarray) -> np.ndarray:
         """[models, len(f_sub)]. It is constant beyond the f_sub that were measured."""
         shift = np.interp(np.log(f_sub), np.log(self.f_subs), self.shifts)
-        return np.maximum(self.mean[:, None] + np.outer(_POWER / _POWER[0], shift), 0.05)
+        # The light haloes' joint effect is in proportion to their Σ m².
+        power = np.array([model.per_dex(_LIGHT) @ 100**_LIGHT for model in models(self.shape)])
+        return np.maximum(self.mean[:, None] + np.outer(power / power[0], shift), 0.05)
+
+    def of_survey(self, survey: Survey, f_sub: float | None) -> np.ndarray:
+        amplitudes, weight = self.quadrature(f_sub, math.ceil(math.sqrt(survey.detections)))
+        each = survey.of_verdicts(survey.counts, amplitudes)
+        peak = np.maximum(each.max(1, keepdims=True), -1e300)
+        with np.errstate(divide="ignore"):
+            return peak + np.log((weight @ np.exp(each - peak)[..., None])[..., 0])
+
+    def of_each_lens(self, survey: Survey, f_sub: float, chosen: list[int]) -> np.ndarray:
+        return survey.of_each_verdict(f_sub * (survey.counts * self.at(np.array([f_sub])))[chosen])
 
     def quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
         """Nodes of f_sub × E, [models, n], and their weights in each bin of f_sub, [models, bins, n].

@@ -1,25 +1,29 @@
 """The posterior on the half-mode mass."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy.integrate import cumulative_trapezoid
 from scipy.special import logsumexp, xlogy
 
-from inference.likelihoods.models import LOG_M_HM, f_sub_edges
+from inference.likelihoods.models import F_SUB_BINS, F_SUB_PRIOR, LOG_M_HM, f_sub_edges
 from simlens.dark_matter.mass_function import thermal_relic_mass
-from simlens.runtime.tables import write_columns
+from simlens.runtime.errors import InputError
+from simlens.runtime.results import Figure, Result
+from simlens.runtime.tables import read_table, write_columns
 
 if TYPE_CHECKING:
+    from astropy.table import Table
     from matplotlib.axes import Axes
 
-    from simlens.runtime.results import Figure
 
-FORMAT_VERSION = 1
+KIND, FORMAT_VERSION = "simlens posterior", 1
+COMPARED = (8, 9, 10)
+"""The log M_hm at which odds against CDM are quoted."""
 AXIS_LABEL = "log$_{10}$ M$_\\mathrm{hm}$/M$_\\odot$"
 LEAST_INFORMATION = 0.1
 """nat. Below this a limit would only restate the prior."""
@@ -33,11 +37,43 @@ OTHER_PRIORS = {
 
 
 @dataclass(frozen=True)
-class Posterior:
-    """On the grid `LOG_M_HM`, under a uniform prior."""
+class Contributions:
+    """What each lens adds to a posterior."""
+
+    names: list[str]
+    detected: np.ndarray
+    log_odds: np.ndarray
+    """[`COMPARED`, lenses] against CDM."""
+
+    def table(self) -> "Table":
+        from astropy.table import Table
+
+        return Table(self.columns)
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        odds = {f"log_odds_1e{mass}_vs_cdm": each for mass, each in zip(COMPARED, self.log_odds, strict=True)}
+        return {"name": self.names, "detected": self.detected} | odds
+
+
+@dataclass(frozen=True, repr=False)
+class Posterior(Result):
+    """The posterior on log10 of the half-mode mass in M☉, under a prior that is uniform from 6 to 11."""
 
     joint: np.ndarray
     """ln L, [models, bins of f_sub], as `Survey.log_likelihood` gives it."""
+    population_term: str | None = "unstated"
+    """See `Likelihood.population_term`. With None, no limit is quoted."""
+    without_population: "Posterior | None" = None
+    """The same from the maps alone."""
+    contributions: Contributions | None = None
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why each lens that was not counted was left out."""
+
+    @property
+    def log_m_hm(self) -> np.ndarray:
+        """The grid that `density` and `log_odds_vs_cdm` lie on."""
+        return LOG_M_HM
 
     @cached_property
     def log_likelihood(self) -> np.ndarray:
@@ -70,48 +106,100 @@ class Posterior:
         below = cumulative_trapezoid(self.density * prior, LOG_M_HM, initial=0)
         return float(np.interp(share * below[-1], below, LOG_M_HM))
 
-    def summary(self) -> dict[str, Any]:
-        """The information gained, and limits only if there is enough of it."""
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The central 90% of log M_hm, or None where no limit should be quoted. Printing the posterior says why."""
+        if self.information < LEAST_INFORMATION or self.population_term is None:
+            return None
+        return self.quantile(0.05), self.quantile(0.95)
+
+    def __str__(self) -> str:
+        if self.interval is not None:
+            return (
+                f"90% of the posterior lies in log10 M_hm = {self.interval[0]:.1f}–{self.interval[1]:.1f}, for a prior "
+                f"uniform on 6–11. The data add {self.information:.2f} nat."
+            )
         if self.information < LEAST_INFORMATION:
-            message = (
+            return (
                 f"The data add {self.information:.3f} nat to the prior, which is under {LEAST_INFORMATION}: "
                 "the posterior is essentially the prior, and no limit is quoted."
             )
-            return {
-                "information_nat": self.information,
-                "log_m_hm_90": None,
-                "thermal_relic_kev_90": None,
-                "log_m_hm_90_by_prior": None,
-                "message": message,
-            }
-        low, high = self.quantile(0.05), self.quantile(0.95)
+        return (
+            "No limit is quoted, because maps alone expect too few detections and would make dark matter look too "
+            "cold. Run `simlens excess` on these lenses, and give its excess.csv as excess=."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """What `summary.json` says: the information gained, and the limits if any should be quoted."""
+        interval = self.interval
+        by_prior = {
+            name: [self.quantile(0.05, prior), self.quantile(0.95, prior)] for name, prior in OTHER_PRIORS.items()
+        }
         return {
             "information_nat": self.information,
-            "log_m_hm_90": [low, high],
-            "thermal_relic_kev_90": thermal_relic_mass([high, low]).tolist(),
-            "log_m_hm_90_by_prior": {
-                name: [self.quantile(0.05, prior), self.quantile(0.95, prior)] for name, prior in OTHER_PRIORS.items()
-            },
-            "message": f"90% of the posterior lies in log10 M_hm = {low:.1f}–{high:.1f}, for a prior uniform on 6–11. "
-            f"The data add {self.information:.2f} nat.",
+            "log_m_hm_90": interval and list(interval),
+            "thermal_relic_kev_90": interval and thermal_relic_mass(interval[::-1]).tolist(),
+            "log_m_hm_90_by_prior": interval and by_prior,
+            "message": str(self),
         }
 
-    def save(self, path: str | Path, without_population: "Posterior") -> None:
-        """Write `posterior.csv`, with the posterior that lacks the population term beside this one."""
-        columns = {
+    def table(self) -> "Table":
+        """The density and the odds at each half-mode mass, as in `posterior.csv`."""
+        from astropy.table import Table
+
+        return Table(self._columns)
+
+    def plot(self, truth: float | None = None) -> Figure:
+        """The density, the odds against CDM and, where f_sub is free, the joint posterior. `truth` is a log M_hm."""
+        curves = {"Without the population term": self.without_population or self}
+        return plot_posteriors(({"With the population term": self} if self.population_term else {}) | curves, truth)
+
+    def save(self, path: str | Path) -> None:
+        """Write `posterior.csv`. Where f_sub is free, the joint posterior goes beside it, as `joint_posterior.csv`."""
+        write_columns(path, self._columns, FORMAT_VERSION)
+        if self.joint.shape[1] > 1:
+            edges = f_sub_edges(None)
+            log_m_hm, f_sub = np.meshgrid(LOG_M_HM.round(2), np.sqrt(edges[1:] * edges[:-1]), indexing="ij")
+            columns = {"log_m_hm": log_m_hm, "f_sub": f_sub, "density": self.joint_density}
+            write_columns(_joint_path(path), columns, FORMAT_VERSION)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        odds, plain = read_grid(path, KIND, ["log_odds_vs_cdm", "log_odds_vs_cdm_without_population"], len(LOG_M_HM))
+        alone = cls(np.append(0, plain)[:, None], None)
+        loaded = cls(np.append(0, odds)[:, None], None if np.array_equal(odds, plain) else "unstated", alone)
+        if _joint_path(path).exists():
+            joint = read_grid(_joint_path(path), KIND, ["density"], len(LOG_M_HM) * F_SUB_BINS).reshape(-1, F_SUB_BINS)
+            marginal = joint.mean(1, keepdims=True)
+            if np.allclose(marginal[:, 0] * np.ptp(np.log10(F_SUB_PRIOR)), loaded.density):  # Else it is another's.
+                shares = np.log(np.maximum(joint, 1e-300) / np.maximum(marginal, 1e-300))
+                return replace(loaded, joint=loaded.joint + np.pad(shares, [(1, 0), (0, 0)]))
+        return loaded
+
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        plain = self.without_population or self
+        return {
             "log_m_hm": LOG_M_HM.round(2),
             "log_odds_vs_cdm": self.log_odds_vs_cdm,
             "density": self.density,
-            "log_odds_vs_cdm_without_population": without_population.log_odds_vs_cdm,
-            "density_without_population": without_population.density,
+            "log_odds_vs_cdm_without_population": plain.log_odds_vs_cdm,
+            "density_without_population": plain.density,
         }
-        write_columns(path, columns, FORMAT_VERSION)
 
-    def save_joint(self, path: str | Path) -> None:
-        """Write `joint_posterior.csv`."""
-        edges = f_sub_edges(None)
-        log_m_hm, f_sub = np.meshgrid(LOG_M_HM.round(2), np.sqrt(edges[1:] * edges[:-1]), indexing="ij")
-        write_columns(path, {"log_m_hm": log_m_hm, "f_sub": f_sub, "density": self.joint_density}, FORMAT_VERSION)
+
+def read_grid(
+    path: str | Path, kind: str, columns: list[str], length: int, version: int = FORMAT_VERSION
+) -> np.ndarray:
+    """[`columns`, `length`] from a stored posterior."""
+    if len(rows := read_table(path, columns)) != length:
+        raise InputError(f"{path} is not a whole {kind}: it has {len(rows):,} rows, and should have {length:,}.")
+    rows[0].check_format(kind, version)
+    return np.array([[row.number(column) for row in rows] for column in columns])
+
+
+def _joint_path(path: str | Path) -> Path:
+    return Path(path).with_name(f"joint_{Path(path).name}")
 
 
 def draw_posteriors(axes: "Axes", posteriors: Mapping[str, Posterior], truth: float | None = None) -> None:
@@ -131,8 +219,6 @@ def draw_posteriors(axes: "Axes", posteriors: Mapping[str, Posterior], truth: fl
 
 def plot_posteriors(posteriors: Mapping[str, Posterior], truth: float | None = None) -> "Figure":
     """Densities, odds against CDM and, where f_sub is free, the first posterior jointly with it."""
-    from simlens.runtime.results import Figure
-
     first = next(iter(posteriors.values()))
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     left, right, *others = figure.subplots(1, 2 if first.joint.shape[1] == 1 else 3, sharex=True)

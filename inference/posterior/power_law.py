@@ -5,8 +5,8 @@ arcsec², at the measured mass and place of subhalo k. (The paper's Eq. 19 is no
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,12 +20,14 @@ from inference.inputs import check_detector, match
 from sensitivity.maps.map import SensitivityMap
 from simlens.profiles.haloes import PseudoJaffe
 from simlens.runtime.errors import InputError
-from simlens.runtime.tables import write_columns
+from simlens.runtime.results import Figure, Result
+from simlens.runtime.tables import read_table, write_columns
 
 if TYPE_CHECKING:
-    from simlens.runtime.results import Figure
+    from astropy.table import Table
 
-FORMAT_VERSION = 1
+KIND, FORMAT_VERSION = "simlens power-law posterior", 2
+_STORED = "log_likelihood", "expected", "lenses", "detections"
 MASS_RANGE = (4e6, 4e9)
 """f is the share of the dark mass in subhaloes between these masses."""
 SLOPES, LOG_F = np.linspace(0, 3, 151), np.linspace(-8, 0, 321)
@@ -68,12 +70,15 @@ class Subhalo:
     @classmethod
     def of(cls, verdict: Verdict, where: SensitivityMap) -> Self:
         """From the columns of `imaging.csv`."""
-        row = verdict.row
-        assert row is not None
-        log_mass, error = row.number("log_subhalo_mass"), row.number("log_subhalo_mass_error")
+        if (halo := verdict.halo) is None or math.isnan(verdict.x_pixel + verdict.y_pixel):
+            raise InputError(
+                f"The detection in {verdict.name} needs log_subhalo_mass with its _error, x_pixel, y_pixel, "
+                "lens_x_pixel and lens_y_pixel, as `simlens imaging` gives them."
+            )
+        log_mass, error = halo.log_mass, halo.log_mass_error
         if not (6 < log_mass < 12 and 0 < error < 1):
-            raise InputError(f"{row.where}: log_subhalo_mass must lie in 6–12, and its error in 0–1 dex.")
-        offset = np.array([row.number(f"{axis}_pixel") - row.number(f"lens_{axis}_pixel") for axis in "yx"])
+            raise InputError(f"{verdict.name}: log_subhalo_mass must lie in 6–12, and its error in 0–1 dex.")
+        offset = np.array([verdict.y_pixel - halo.lens_y_pixel, verdict.x_pixel - halo.lens_x_pixel])
         size = np.array(where.log_mass.shape)
         lightest = np.fmin(where.log_mass[*(offset + size / 2).astype(int).clip(0, size - 1)], log_mass)
         mass, distance = 10**log_mass, float(np.hypot(*offset)) * where.pixel_scale
@@ -82,30 +87,38 @@ class Subhalo:
     def rate(self, heaviest: float) -> np.ndarray:
         """[slopes] λ per unit f, over the measurement's error and the place along the line of sight."""
         factor = deprojected(self.distance, _DEPTHS)[:, None]
-        true = factor * (self.mass + self.error * _ERRORS)
+        fitted = self.mass + self.error * _ERRORS
+        true = factor * fitted
         weight = factor * np.exp(-(_ERRORS**2) / 2) * (_ERRORS[1] - _ERRORS[0]) / math.sqrt(math.tau) / len(_DEPTHS)
-        allowed = (true >= self.lightest) & (true <= heaviest)
+        allowed = (fitted >= self.lightest) & (true <= heaviest)
         return (
             self.dark_density * true[allowed] ** -SLOPES[:, None] @ weight[allowed] / _moment(2 - SLOPES, *MASS_RANGE)
         )
 
 
-@dataclass(frozen=True)
-class PowerLawPosterior:
-    """On the grid of `SLOPES` and `LOG_F`."""
+@dataclass(frozen=True, repr=False)
+class PowerLawPosterior(Result):
+    """The posterior on the subhalo mass fraction f and the slope α, on the grid of `SLOPES` and `LOG_F`."""
 
+    log_likelihood: np.ndarray
+    """[slopes, f]."""
     expected: np.ndarray
-    """[slopes] detections in the whole sample, per unit f."""
-    rates: np.ndarray
-    """[detections, slopes] λ per unit f."""
-    lenses: int
+    """[slopes] detections in the whole sample, per unit f. A file of format 1 has neither this nor the counts."""
+    lenses: int | None = None
+    detections: int | None = None
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why each lens that was not counted was left out."""
 
     @classmethod
-    def of(
-        cls, maps: Sequence[SensitivityMap], verdicts: Sequence[Verdict], heaviest: float = 4e10
-    ) -> tuple[Self, dict[str, str]]:
-        """With the power law running on to the mass `heaviest`. Also gives why each other lens is left out."""
-        used, left_out = match([one.name for one in maps], verdicts)
+    def from_rates(cls, expected: np.ndarray, rates: np.ndarray, lenses: int) -> Self:
+        """`rates` [detections, slopes] is λ per unit f."""
+        marks = np.log(rates).sum(0)[:, None] + len(rates) * LOG_F * math.log(10)
+        return cls(marks - np.outer(expected, 10**LOG_F), expected, lenses, len(rates))
+
+    @classmethod
+    def of(cls, maps: Sequence[SensitivityMap], verdicts: Sequence[Verdict], heaviest: float = 4e10) -> Self:
+        """With the power law running on to the mass `heaviest`."""
+        used, left_out = match([one.name for one in maps], [one.header for one in maps], verdicts)
         check_detector((one.header for one in maps), (verdict.fingerprint for verdict in verdicts), "detections")
         if others := {one.header.get("MASSDEF") for one in maps} - {None, PseudoJaffe.mass_definition}:
             raise InputError(
@@ -124,13 +137,8 @@ class PowerLawPosterior:
             if not rate.all():
                 raise InputError(f"The subhalo of {name} is heavier than heaviest={heaviest:g}.")
         expected = abundance(10**_THRESHOLDS, heaviest) @ _dark_mass_by_threshold(one for _, one in pairs)
-        return cls(expected, np.reshape(list(found.values()), (-1, len(SLOPES))), len(pairs)), left_out
-
-    @property
-    def log_likelihood(self) -> np.ndarray:
-        """[slopes, f]."""
-        marks = np.log(self.rates).sum(0)[:, None] + len(self.rates) * LOG_F * math.log(10)
-        return marks - np.outer(self.expected, 10**LOG_F)
+        rates = np.reshape(list(found.values()), (-1, len(SLOPES)))
+        return replace(cls.from_rates(expected, rates, len(pairs)), left_out=left_out)
 
     def log_evidence(self, prior: str) -> float:
         """Under one of `SLOPE_PRIORS`. It has the units of the λ_k, so only differences mean anything."""
@@ -144,42 +152,77 @@ class PowerLawPosterior:
     def _log_joint(self, prior: str) -> np.ndarray:
         return self.log_likelihood + SLOPE_PRIORS[prior][:, None] + _JEFFREYS
 
+    def percentiles(self, prior: str = "gaussian") -> tuple[np.ndarray, np.ndarray]:
+        """The 16th, 50th, 84th and 95th of f, and those of α."""
+        log_f, slope = (
+            np.interp([0.16, 0.5, 0.84, 0.95], cumulative_trapezoid(marginal, axis, initial=0), axis)
+            for axis, marginal in (
+                (LOG_F, np.trapezoid(self.density(prior), SLOPES, axis=0)),
+                (SLOPES, np.trapezoid(self.density(prior), LOG_F)),
+            )
+        )
+        return 10**log_f, slope
+
+    def __str__(self) -> str:
+        if not self.expected.any():
+            return "Nothing was detectable: this is the prior."
+        low, median, high, limit = self.percentiles()[0]
+        found = f"f < {limit:.2g} at 95%" if self.detections == 0 else f"f = {median:.2g} ({low:.2g}–{high:.2g} at 68%)"
+        return f"{found}, for α = 1.9 ± 0.1."
+
     def summary(self) -> dict[str, Any]:
-        """16th, 50th, 84th and 95th percentiles under each prior."""
-
-        def percentiles(axis: np.ndarray, density: np.ndarray) -> np.ndarray:
-            return np.interp([0.16, 0.5, 0.84, 0.95], cumulative_trapezoid(density, axis, initial=0), axis)
-
+        """What `summary.json` says."""
         results = {
-            prior: {
-                "f": (10 ** percentiles(LOG_F, np.trapezoid(self.density(prior), SLOPES, axis=0))).tolist(),
-                "alpha": percentiles(SLOPES, np.trapezoid(self.density(prior), LOG_F)).tolist(),
-                "log_evidence": self.log_evidence(prior),
-            }
+            prior: {"f": f.tolist(), "alpha": slope.tolist(), "log_evidence": self.log_evidence(prior)}
             for prior in SLOPE_PRIORS
+            for f, slope in [self.percentiles(prior)]
         }
-        low, median, high, limit = results["gaussian"]["f"]
-        statement = f"f = {median:.2g} ({low:.2g}–{high:.2g} at 68%)" if len(self.rates) else f"f < {limit:.2g} at 95%"
         return results | {
             "lenses": self.lenses,
-            "detections": len(self.rates),
+            "detections": self.detections,
             "expected_per_unit_f_at_1.9": float(np.interp(1.9, SLOPES, self.expected)),
             "mass_definition": PseudoJaffe.mass_definition,
-            "message": f"{statement}, for α = 1.9 ± 0.1."
-            if self.expected.any()
-            else "Nothing was detectable: this is the prior.",
+            "message": str(self),
+            "left_out": dict(self.left_out),
         }
+
+    def table(self) -> "Table":
+        """The percentiles of f and α under each prior on α."""
+        from astropy.table import Table
+
+        rows = [
+            (prior, name, *values)
+            for prior in SLOPE_PRIORS
+            for name, values in zip(("f", "alpha"), self.percentiles(prior), strict=True)
+        ]
+        return Table(rows=rows, names=["prior", "parameter", "16%", "50%", "84%", "95%"])
 
     def save(self, path: str | Path) -> None:
         """Write `posterior.csv`."""
         alpha, log_f = np.meshgrid(SLOPES.round(2), LOG_F.round(3), indexing="ij")
         densities = {f"density_{prior}": self.density(prior).round(9) for prior in SLOPE_PRIORS}
-        write_columns(path, {"alpha": alpha, "log_f": log_f, **densities}, FORMAT_VERSION)
+        values = self.log_likelihood.round(6), self.expected[:, None], self.lenses, self.detections
+        rest = {name: np.broadcast_to(np.asarray(one), alpha.shape) for name, one in zip(_STORED, values, strict=True)}
+        write_columns(path, {"alpha": alpha, "log_f": log_f, **densities, **rest}, FORMAT_VERSION)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        rows, shape = read_table(path, ["alpha", "log_f", "density_uniform"]), (len(SLOPES), len(LOG_F))
+        if len(rows) != math.prod(shape):
+            raise InputError(f"{path} is not a whole {KIND}.")
+        rows[0].check_format(KIND, FORMAT_VERSION)
+
+        def grid(column: str) -> np.ndarray:
+            return np.reshape([row.number(column, math.nan) for row in rows], shape)
+
+        if rows[0].label("log_likelihood"):
+            counts = (rows[0].number(column, None) for column in _STORED[2:])
+            lenses, detections = (None if count is None else int(count) for count in counts)
+            return cls(grid("log_likelihood"), grid("expected")[:, 0], lenses, detections)
+        return cls(np.log(np.maximum(grid("density_uniform"), 1e-300)) - _JEFFREYS, np.full(len(SLOPES), np.nan))
 
     def plot(self) -> "Figure":
         """The paper's Fig. 2: contours 1, 4 and 9 below the peak in ln density, and both marginals."""
-        from simlens.runtime.results import Figure
-
         figure = Figure(figsize=(12, 3.8), layout="constrained")
         joint, fraction, slope = figure.subplots(1, 3)
         for prior, colour in zip(SLOPE_PRIORS, ("C0", "k"), strict=True):
@@ -200,10 +243,31 @@ def _dark_density(one: SensitivityMap) -> float:
 
 
 def _dark_mass_by_threshold(maps: Iterable[SensitivityMap]) -> np.ndarray:
+    """By the lightest true mass that is detectable.
+
+    A map gives the lightest fitted mass. A halo that lies off the lens's plane must be heavier to show as that, by
+    the same factor that `Subhalo.rate` allows for.
+    """
     total, (first, second) = np.zeros(len(_THRESHOLDS)), _THRESHOLDS[:2]
     for one in maps:
-        nodes = ((one.log_mass[np.isfinite(one.log_mass)] - first) / (second - first)).round().astype(int)
+        pixels = np.argwhere(np.isfinite(one.log_mass))
+        distance = np.hypot(*(pixels - (np.array(one.log_mass.shape) - 1) / 2).T).clip(min=0.5) * one.pixel_scale
+        true = one.log_mass[*pixels.T] + np.log10(deprojected(distance, _DEPTHS[:, None]))
+        nodes = ((true - first) / (second - first)).round().astype(int).clip(0, len(total) - 1)
         total += (
-            np.bincount(nodes.clip(0, len(total) - 1), minlength=len(total)) * one.pixel_scale**2 * _dark_density(one)
+            np.bincount(nodes.ravel(), minlength=len(total)) * one.pixel_scale**2 * _dark_density(one) / len(_DEPTHS)
         )
     return total
+
+
+def infer_power_law(
+    verdicts: Sequence[Verdict], maps: Iterable[SensitivityMap], heaviest: float = 4e10
+) -> PowerLawPosterior:
+    """Vegetti et al.'s posterior on the subhalo mass fraction f and the slope α of a power-law mass function.
+
+    `verdicts` are those of `gravitational_imaging`, and `maps` its maps for pseudo-Jaffe haloes. The power law ends
+    at `heaviest`, in M☉.
+    """
+    if not MASS_RANGE[1] <= heaviest <= 10 ** _THRESHOLDS[-1]:
+        raise InputError("heaviest must lie between 4e9 and 1e11.")
+    return PowerLawPosterior.of(list(maps), verdicts, heaviest)

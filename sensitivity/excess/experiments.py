@@ -1,21 +1,22 @@
 """Which experiments a run makes, and how they share its detector calls."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from detector.detections import Detector
-from sensitivity.excess.trials import Design, Experiment, Kind, Trials
+from detector.base import Detector
+from sensitivity.excess.trials import BLOCK, Design, Experiment, Kind, Trials
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample
-from simlens.dark_matter.mass_function import MassFunction
-from simlens.runtime.runs import Run
+from simlens.dark_matter.mass_function import MassFunction, Shape
+from simlens.runtime.devices import batch_size
 from simlens.runtime.settings import LogMass, settings
+from simlens.runtime.shards import Shards
 
 Fraction = Annotated[float, Field(gt=0, le=0.3)]
-_SHARD = 100
 
 
 @settings
@@ -34,7 +35,7 @@ class TrialSettings:
     sampling: Literal["stratified", "plain"] = "stratified"
     """`plain` is the paper's: populations as they come, and as many for every experiment."""
 
-    def experiments(self) -> list[Experiment]:
+    def experiments(self, shape: Shape = "lovell2020") -> list[Experiment]:
         """CDM at `f_sub` comes first."""
         f_sub, cold = self.f_sub, [MassFunction(self.f_sub)]
         groups: list[tuple[Kind, list[MassFunction], int]] = [
@@ -48,7 +49,7 @@ class TrialSettings:
         ]
         stratified = self.sampling == "stratified"
         shared = [
-            (kind, function, share / len(functions) if stratified else 1)
+            (kind, replace(function, shape=shape), share / len(functions) if stratified else 1)
             for kind, functions, share in groups
             for function in functions
         ]
@@ -61,10 +62,15 @@ class TrialSettings:
 
 
 def collect(
-    run: Run, experiments: Sequence[Experiment], sample: LensSample, detector: Detector, maps: list[SensitivityMap]
+    shards: Shards,
+    experiments: Sequence[Experiment],
+    sample: LensSample,
+    detector: Detector,
+    maps: Sequence[SensitivityMap],
 ) -> list[Trials]:
     """Run, or read back, every trial of `experiments`."""
+    size = BLOCK * batch_size(sample.device, 1, 20)
     return [
-        Trials(one, **run.shards.gather(one.name, one.trials, _SHARD, partial(Design(one, sample, maps).run, detector)))
+        Trials(one, **shards.gather(one.name, one.trials, size, partial(Design(one, sample, maps).run, detector)))
         for one in experiments
     ]

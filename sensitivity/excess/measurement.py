@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy.optimize import brentq
 
-from sensitivity.excess.trials import Trials
+from sensitivity.excess.trials import Experiment, Trials
 from sensitivity.maps.map import Exposure
-from simlens.dark_matter.mass_function import MassFunction
+from simlens.dark_matter.mass_function import MassFunction, describe_shape
+from simlens.runtime.errors import InputError
+from simlens.runtime.settings import fields_of
 from simlens.runtime.tables import read_table, write_table
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
     from simlens.runtime.results import Figure
 
-KIND, FORMAT_VERSION = "simlens excess table", 1
+KIND, FORMAT_VERSION = "simlens excess table", 2
 _CLUSTERING = 0.05
 """The shape of the gamma prior on a lens's false-positive rate: a few lenses give nearly all of them."""
 
@@ -60,6 +62,8 @@ class Excess:
 
     rows: list[ExcessRow]
     fingerprint: str
+    mass_function: str = describe_shape("lovell2020")
+    """The shape that the populations were drawn from."""
 
     @classmethod
     def of(cls, results: Sequence[Trials], exposure: Exposure, fingerprint: str) -> Self:
@@ -68,7 +72,25 @@ class Excess:
         null = by_kind["no_subhaloes"].detected
         control = _Control(by_kind["single_halo_control"], float(null.mean()), math.sqrt(null.sum()) / len(null))
         kept = [trials for trials in results if trials.experiment.kind != "no_subhaloes"]
-        return cls([_row(trials, exposure, control) for trials in kept], fingerprint)
+        return cls(
+            [_row(trials, exposure, control) for trials in kept],
+            fingerprint,
+            describe_shape(kept[0].experiment.mass_function.shape),
+        )
+
+    @classmethod
+    def unmeasured(cls, experiments: Sequence[Experiment], exposure: Exposure, fingerprint: str) -> Self:
+        """For experiments that were skipped: only what the maps expect."""
+        rows, empty = [], dict[str, Any]({column.name: math.nan for column in fields(ExcessRow)})
+        for one in experiments:
+            if one.kind != "no_subhaloes":
+                function = one.mass_function
+                known: dict[str, Any] = {
+                    "experiment": one.kind,
+                    "expected": _expected(one.kind, exposure.expected([function])[0]),
+                }
+                rows.append(ExcessRow(**{**empty, **fields_of(function, ExcessRow), **known, "trials": 0}))
+        return cls(rows, fingerprint, describe_shape(experiments[0].mass_function.shape))
 
     def of_kind(self, experiment: str) -> list[ExcessRow]:
         return [row for row in self.rows if row.experiment == experiment]
@@ -87,14 +109,20 @@ class Excess:
     def load(cls, path: str | Path) -> Self:
         """An `excess.csv` that simlens wrote."""
         names, rows = [column.name for column in fields(ExcessRow)], []
-        for row in (table := read_table(path, names)):
+        if not (table := read_table(path, names)):
+            raise InputError(f"{path} has a header but no experiments.")
+        for row in table:
             row.check_format(KIND, FORMAT_VERSION)
             values: dict[str, Any] = {n: row.number(n, None if n.startswith("log_m") else math.nan) for n in names[1:]}
             rows.append(ExcessRow(row.text("experiment"), **values | {"trials": int(values["trials"])}))
-        return cls(rows, table[0].text("fingerprint"))
+        return cls(rows, table[0].text("fingerprint"), table[0].text("mass_function", cls.mass_function))
 
     def save(self, path: str | Path) -> None:
-        constants = {"fingerprint": self.fingerprint, "format_version": FORMAT_VERSION}
+        constants = {
+            "fingerprint": self.fingerprint,
+            "mass_function": self.mass_function,
+            "format_version": FORMAT_VERSION,
+        }
         columns = [*(column.name for column in fields(ExcessRow)), *constants]
         write_table(path, columns, (asdict(row) | constants for row in self.rows))
 
@@ -175,12 +203,10 @@ class _Control:
 def _row(trials: Trials, exposure: Exposure, control: _Control) -> ExcessRow:
     kind, mass_function = trials.experiment.kind, trials.experiment.mass_function
     (mu,) = exposure.expected([mass_function])
-    expected, false_positives = float(-np.expm1(-mu).sum()), control.false_rate * len(mu)
+    expected, false_positives = _expected(kind, mu), control.false_rate * len(mu)
     (detected, error), (alone, alone_error) = trials.count(), control.count(mass_function)
     if kind == "single_halo_control":
-        expected, detected, error, false_positives = float(mu.sum()), alone, alone_error, 0.0
-    elif kind == "smooth_control":
-        expected = 0.0
+        detected, error, false_positives = alone, alone_error, 0.0
 
     excess = _ratio(detected, expected)
     excess_error = _ratio(math.hypot(error, excess * float(np.linalg.norm(mu * exposure.column("MUERROR")))), expected)
@@ -211,6 +237,10 @@ def _row(trials: Trials, exposure: Exposure, control: _Control) -> ExcessRow:
         f_sub=mass_function.f_sub,
         trials=len(trials.detected),
     )
+
+
+def _expected(kind: str, mu: np.ndarray) -> float:
+    return float({"single_halo_control": mu.sum(), "smooth_control": 0}.get(kind, -np.expm1(-mu).sum()))
 
 
 def _ratio(numerator: float, denominator: float) -> float:

@@ -8,22 +8,25 @@ calls can go to the strata and lenses in doubt and the weighted sum stays unbias
 
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
 
-from detector.detections import Detector
-from sensitivity.maps.adaptive import map_grid
+from detector.base import Detector
+from sensitivity.maps.labels import map_grid
 from sensitivity.maps.map import SensitivityMap
-from sensitivity.samples.sample import LensSample
+from sensitivity.samples.sample import LensSample, noise_seeds
 from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
 from simlens.dark_matter.subhaloes import draw_population, mean_population, radii
 from simlens.runtime.seeds import Stream
 from simlens.runtime.shards import Arrays
 
 Kind = Literal["mass_function", "cutoff", "single_halo_control", "smooth_control", "no_subhaloes"]
+BLOCK = 100
+"""Trials that share a stream of noise seeds. A shard holds whole blocks, so its size changes no trial."""
 _EDGES = (-1.2, -0.6, -0.25, 0.1, np.inf)
 """Of margin. Lone haloes below the first are taken to act as no halo does."""
 _CHANCES = np.array([0.0005, 0.04, 0.35, 0.85])
@@ -86,7 +89,7 @@ class Design:
 
     experiment: Experiment
     sample: LensSample
-    maps: list[SensitivityMap]
+    maps: Sequence[SensitivityMap]
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -107,6 +110,13 @@ class Design:
         spread = self.weights * np.sqrt(chance * (1 - chance))
         return spread / spread.sum()
 
+    @property
+    def foreseen_error(self) -> float:
+        """Roughly the error that `Trials.count` will give."""
+        chance, total = _CHANCES[: len(self.weights)], self.weights.sum(1)
+        calls = np.maximum(self.experiment.trials * self.shares.sum(1), 1)
+        return math.sqrt(total**2 @ (chance * (1 - chance) / calls + 0.5 / calls**2))
+
     def run(self, detector: Detector, trials: range) -> Arrays:
         """The columns of `Trials` for these trials."""
         # A golden-ratio sequence gives each stratum and lens its share almost exactly, at any length.
@@ -116,7 +126,10 @@ class Design:
         rows = [self.draw(s, i, self._random(Stream.TRIAL, t)) for s, i, t in zip(strata, lenses, trials, strict=True)]
         is_population = self.experiment.kind not in ("single_halo_control", "no_subhaloes")
         scene = self.sample.populated(lenses.tolist(), rows, self.experiment.mass_function if is_population else None)
-        found = self.sample.judge(detector, scene, self._random(Stream.NOISE, trials.start))
+        blocks = (trials[start : start + BLOCK] for start in range(0, len(trials), BLOCK))
+        seeds = np.concatenate([noise_seeds(self._random(Stream.NOISE, block.start), len(block)) for block in blocks])
+        # Without a random halo, a real lens's observed image would give the same verdict every time.
+        found = self.sample.judge(detector, scene, seeds, self.experiment.kind in ("smooth_control", "no_subhaloes"))
         return {
             "stratum": strata,
             "lens": lenses,
@@ -128,7 +141,7 @@ class Design:
 
     def draw(self, stratum: int, lens: int, random: np.random.Generator) -> np.ndarray:
         """[4, n] haloes for one image."""
-        kind, population = self.experiment.kind, (self.sample.hosts[lens], self.sample.haloes)
+        kind, population = self.experiment.kind, (self.sample.host(lens), self.sample.haloes)
         if kind == "no_subhaloes":
             return np.empty((4, 0))
         if kind == "smooth_control":
@@ -168,7 +181,7 @@ class Design:
         random: np.random.Generator,
     ) -> np.ndarray:
         """[4, n] haloes with margins between `low` and `high`. "some" is a Poisson number given that it is not 0."""
-        one, host, mass_function = self.maps[lens], self.sample.hosts[lens], self.experiment.mass_function
+        one, host, mass_function = self.maps[lens], self.sample.host(lens), self.experiment.mass_function
         floor = self._louder(lens, high)
         counts = self._louder(lens, low) - floor
         mean = counts.sum()

@@ -4,12 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from detector.detections import Detector
-from sensitivity.maps.adaptive import map_grid
-from sensitivity.samples.sample import LensSample
-from simlens.runtime.runs import Run
+from detector.base import Detector
+from sensitivity.maps.labels import MeasuredMap, map_grid
+from sensitivity.samples.sample import LensSample, noise_seeds
 from simlens.runtime.seeds import Stream
-from simlens.runtime.shards import Arrays
+from simlens.runtime.shards import Arrays, Shards
 
 LADDER, STEP = np.linspace(7, 11, 21, retstep=True)
 _PIXELS_PER_SHARD = 10
@@ -20,7 +19,9 @@ def climb(sample: LensSample, lens: int, detector: Detector, x: np.ndarray, y: n
     random = np.random.default_rng(sample.key(Stream.LADDER, lens, pixels.start))
     x, y = (axis[pixels].repeat(len(LADDER)) for axis in (x, y))
     scene = sample.one_halo_each(lens, np.tile(LADDER, len(pixels)), x, y, random)
-    return {"detected": sample.judge(detector, scene, random).detected.reshape(len(pixels), -1)}
+    return {
+        "detected": sample.judge(detector, scene, noise_seeds(random, len(scene))).detected.reshape(len(pixels), -1)
+    }
 
 
 def lightest(detected: np.ndarray) -> np.ndarray:
@@ -34,11 +35,11 @@ def lightest(detected: np.ndarray) -> np.ndarray:
     return np.where(count > 0, LADDER[-1] + STEP * (0.5 - count), np.inf)
 
 
-def measure_ladder(run: Run, sample: LensSample, lens: int, detector: Detector) -> Arrays:
-    """The counterpart of `sensitivity.maps.adaptive.measure_map`."""
-    x, y, inside = map_grid(sample.hosts[lens], sample.pixel_scale(lens))
+def measure_ladder(shards: Shards, sample: LensSample, lens: int, detector: Detector) -> MeasuredMap:
+    """The counterpart of `sensitivity.maps.adaptive.measure_maps`."""
+    x, y, inside = map_grid(sample.host(lens), sample.pixel_scale(lens))
     job = partial(climb, sample, lens, detector, x[inside], y[inside])
-    detected = run.shards.gather(f"ladder-{lens}", int(inside.sum()), _PIXELS_PER_SHARD, job)["detected"]
+    detected = shards.gather(f"ladder-{lens}", int(inside.sum()), _PIXELS_PER_SHARD, job)["detected"]
     log_mass = np.full(inside.shape, np.nan)
     log_mass[inside] = lightest(detected)
-    return {"log_mass": log_mass, "error": np.array(0.0), "calls": np.array(detected.size)}
+    return MeasuredMap(log_mass, calls=detected.size)

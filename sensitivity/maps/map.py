@@ -1,20 +1,13 @@
-"""Sensitivity maps, their FITS file, and the counts of detectable subhaloes that follow from them."""
+"""Sensitivity maps, and the counts of detectable subhaloes that follow from them."""
 
 import math
-import string
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import quote, unquote
 
 import numpy as np
-from astropy.io import fits
 
 from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
-from simlens.runtime.errors import InputError
-from simlens.runtime.fits_images import open_fits
-from simlens.runtime.storage import atomic, check_format
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,25 +15,7 @@ if TYPE_CHECKING:
 
     from simlens.runtime.results import Figure
 
-KIND, FORMAT_VERSION = "simlens sensitivity file", 1
 _NODES = np.linspace(*LOG_MASS_RANGE, 501)
-_OPTIONAL = {
-    "ZLENS": "",
-    "ZSOURCE": "",
-    "XCENTRE": "[arcsec] of map and lens, in the image",
-    "YCENTRE": "[arcsec] of map and lens, in the image",
-    "MASSDEF": "",
-    "CONCREL": "",
-    "COSMO": "",
-    "DETECTOR": "fingerprint",
-    "FPRATE": "false-positive rate",
-    "MUERROR": "relative error of the CDM count",
-    "CALLS": "detector calls spent",
-    "AREA": "[arcsec2] of the searched region",
-    "MASSDARK": "[Msun] of dark matter in that region",
-}
-_COMMENTS = {"PIXSCALE": "[arcsec]", "THETA_E": "[arcsec]", "MASS2TE": "[Msun] within 2 THETA_E", **_OPTIONAL}
-_READ = {"EXTNAME", "FORMATV", *_COMMENTS}
 
 
 @dataclass(frozen=True)
@@ -56,6 +31,8 @@ class SensitivityMap:
     """M☉ within 2θ_E."""
     header: Mapping[str, Any] = field(default_factory=dict)
     """Further FITS keywords: see docs/formats.md."""
+    wcs: Mapping[str, Any] = field(default_factory=dict)
+    """The FITS keywords that place it on the sky, for `astropy.wcs.WCS`."""
 
     @property
     def pixel_mass(self) -> float:
@@ -131,57 +108,6 @@ class Exposure:
         return np.array([header.get(keyword, 0.0) for header in self.headers], float)
 
 
-def save_maps(path: str | Path, maps: Iterable[SensitivityMap]) -> None:
-    """One image extension per lens."""
-    hdus = fits.HDUList(fits.PrimaryHDU(header=fits.Header({"FORMAT": KIND, "FORMATV": FORMAT_VERSION})))
-    for one in maps:
-        hdu = fits.ImageHDU(one.log_mass.astype(np.float32))
-        required = {"PIXSCALE": one.pixel_scale, "THETA_E": one.einstein_radius, "MASS2TE": one.host_mass}
-        for keyword, value in {
-            "EXTNAME": _to_header(one.name),
-            "FORMATV": FORMAT_VERSION,
-            **required,
-            **one.header,
-        }.items():
-            hdu.header[keyword] = value, _COMMENTS.get(keyword, "")
-        hdus.append(hdu)
-    with atomic(path) as scratch:
-        hdus.writeto(scratch)
-
-
-def _to_header(name: str) -> str:
-    """FITS headers hold only printable ASCII, so anything else is percent-encoded."""
-    return quote(name, safe=string.punctuation.replace("%", "") + " ")
-
-
-def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
-    """The maps of a file, ours or another code's, one at a time."""
-    found = False
-    with open_fits(Path(path)) as hdus:
-        for hdu in hdus:
-            if not hdu.is_image or not hdu.shape:
-                continue
-            log_mass, unnamed, where, found = np.array(hdu.data, float), hdu.name, f"{path}[{hdu.name}]", True
-            header = {card.keyword: card.value for card in hdu.header.cards if card.keyword in _READ}
-            # astropy keeps every extension that it has read, which 100,000 maps cannot afford.
-            del hdu.data
-            hdu.header.clear()
-            check_format(path, KIND, FORMAT_VERSION, KIND, header.get("FORMATV", FORMAT_VERSION))
-            scale, radius, mass = (header.get(keyword, 0) for keyword in ("PIXSCALE", "THETA_E", "MASS2TE"))
-            if not all(isinstance(value, int | float) and value > 0 for value in (scale, radius, mass)):
-                raise InputError(f"{where} needs positive numbers in the headers PIXSCALE, THETA_E and MASS2TE.")
-            if log_mass.ndim != 2 or ((log_mass <= 0) | (np.isfinite(log_mass) & (log_mass > 20))).any():
-                raise InputError(
-                    f"{where} must be an image of log10 solar masses, with +inf where nothing is detectable."
-                )
-            if not isinstance(rate := header.get("FPRATE", 0), int | float) or not 0 <= rate < 1:
-                raise InputError(f"{where}: FPRATE must be a rate from 0 to below 1.")
-            extra = {keyword: header[keyword] for keyword in _OPTIONAL if keyword in header}
-            yield SensitivityMap(unquote(str(header.get("EXTNAME", unnamed))), log_mass, scale, radius, mass, extra)
-    if not found:
-        raise InputError(f"{path} holds no maps.")
-
-
 def reach(maps: Sequence[SensitivityMap], log_mass: np.ndarray) -> np.ndarray:
     """The share of all the maps' area where each of `log_mass` is detectable: O'Riordan's Table 1 and Fig. 2."""
     values = [np.sort(one.log_mass[~np.isnan(one.log_mass)]) for one in maps]
@@ -193,7 +119,7 @@ def plot_maps(maps: Sequence[SensitivityMap], columns: int = 4) -> "Figure":
     """A panel for each map."""
     from simlens.observing.figures import panels
 
-    figure, grid = panels([one.name for one in maps], columns, margin=1.2)
+    figure, grid = panels([f"{one.name} {one.header.get('BAND', '')}" for one in maps], columns, margin=1.2)
     image, *_ = [one.draw(axes) for one, axes in zip(maps, grid, strict=True)]
     figure.colorbar(
         image, ax=figure.axes, extend="max", label="Lightest detectable log$_{10}$ M/M$_\\odot$", shrink=0.9

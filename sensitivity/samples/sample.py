@@ -1,74 +1,154 @@
 """The lenses that maps and trials are made for, with the means to observe them again and again."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
-from typing import Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from detector.detections import Detections, Detector
+from detector.base import Detector
+from detector.choice import ImageKind
+from detector.detections import OK, Detections
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.dark_matter.subhaloes import HaloSettings, Host, assemble, radii
+from simlens.lens_table.nominal_wcs import nominal_wcs
 from simlens.lensing.scene import Scene
 from simlens.mocks.catalogue import Catalogue
-from simlens.mocks.generator import MockGenerator, SkySettings, mock_name
+from simlens.mocks.generator import MockGenerator
+from simlens.mocks.result import Mocks
+from simlens.mocks.settings import SkySettings
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
 from simlens.runtime.errors import InputError
 from simlens.runtime.seeds import Stream
 from simlens.runtime.settings import fields_of
 
+if TYPE_CHECKING:
+    from astropy.wcs import WCS
+
 MOST_LENSES = 10_000
+_BATCH, _TRIED = 256, 8
+
+
+@dataclass(frozen=True)
+class SampleLens:
+    """One image of a sample: how it is known, and what it is observed with."""
+
+    name: str
+    identity: str
+    host: Host
+    renderer: Renderer
+    band: str = ""
+
+
+def noise_seeds(random: np.random.Generator, count: int) -> np.ndarray:
+    """For `LensSample.judge`."""
+    return random.integers(2**63, size=(count, 1))
 
 
 @dataclass(frozen=True)
 class LensSample:
-    """Smooth lenses with fixed sources."""
+    """Smooth mock lenses with fixed sources, each observed with new noise every time."""
 
-    names: list[str]
+    lenses: list[SampleLens]
     scene: Scene
-    hosts: list[Host]
-    renderers: list[Renderer]
-    """One for each `camera`."""
     haloes: HaloSettings
     cosmology: str
     seed: int
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each other lens that was given is not among them."""
+
+    @classmethod
+    def of(cls, batches: Iterable[Mocks], device: str | None = None, **changes: Any) -> Self:
+        """The lenses of these mocks, without their subhaloes. `changes` may give other `haloes` or another `seed`."""
+        lenses, scenes = list[SampleLens](), []
+        for mocks in batches:
+            renderer = lenses[0].renderer if lenses else mocks.renderer(device)
+            labels = zip(mocks.names, mocks.identities, Host.all_of(mocks.scene, mocks.hubble_constant), strict=True)
+            lenses += [SampleLens(*one, renderer) for one in labels]
+            scenes.append(mocks.scene.with_subhaloes(None))
+        return replace(
+            cls(lenses, Scene.join(scenes), mocks.config.haloes, mocks.cosmology, mocks.config.seed), **changes
+        )
 
     @classmethod
     def drawn(cls, sky: SkySettings, lenses: int, device: str | None = None) -> Self:
         """The lenses that `simlens mock` draws with the same keys, from the test galaxies."""
         generator, rows = MockGenerator(device=device, subhaloes="none", **fields_of(sky, SkySettings)), range(lenses)
-        scene = Scene.join([generator(rows[start : start + 256]).scene for start in rows[::256]])
-        hosts = Host.all_of(scene, generator.distances.hubble_constant)
-        names = [mock_name(generator.config, i) for i in rows]
-        return cls(names, scene, hosts, [generator.renderer], sky.haloes, generator.distances.name, sky.seed)
+        return cls.of((generator(rows[start : start + _BATCH]) for start in rows[::_BATCH]), device)
 
     @classmethod
-    def stored(cls, sky: SkySettings, path: str, lenses: int | None, device: str | None = None) -> Self:
-        """The first `lenses` of a catalogue, or all, without their subhaloes."""
-        catalogue = Catalogue(path)
-        catalogue.sky(sky, SkySettings(), free=("seed", "haloes"))
+    def stored(cls, catalogue: Catalogue, lenses: int | None, device: str | None = None, **changes: Any) -> Self:
+        """The first `lenses` of a catalogue, or all."""
         rows = range(lenses or len(catalogue))
         if len(rows) > (most := min(len(catalogue), MOST_LENSES)):
-            raise InputError(f"{path} holds {len(catalogue):,} lenses: set lenses= to at most {most:,}.")
-        scene = catalogue.scene(rows).with_subhaloes(None)
-        haloes = catalogue.config.haloes if sky.haloes == HaloSettings() else sky.haloes
-        hosts = Host.all_of(scene, catalogue.hubble_constant)
-        return cls(
-            catalogue.names(rows), scene, hosts, [catalogue.renderer(device)], haloes, catalogue.cosmology, sky.seed
-        )
+            raise InputError(f"{catalogue.path} holds {len(catalogue):,} lenses: set lenses= to at most {most:,}.")
+        return cls.of((catalogue.mocks(rows[start : start + _BATCH]) for start in rows[::_BATCH]), device, **changes)
 
     def __len__(self) -> int:
-        return len(self.names)
+        return len(self.lenses)
+
+    @property
+    def names(self) -> list[str]:
+        return [one.name for one in self.lenses]
+
+    @property
+    def device(self) -> torch.device:
+        return self.lenses[0].renderer.device
+
+    @property
+    def kind(self) -> ImageKind:
+        """What decides the default detector."""
+        multipoles = float(self.scene.lens.multipole_amplitude.max())
+        return ImageKind(self.pixel_scale(0), multipoles, self.lenses[0].renderer.ideal)
+
+    @property
+    def conditions(self) -> str:
+        """What maps record of how their images came about."""
+        return "ideal mocks" if self.lenses[0].renderer.ideal else "mocks with systematics"
+
+    def host(self, lens: int) -> Host:
+        return self.lenses[lens].host
+
+    def select(self, lenses: Sequence[int]) -> Self:
+        return replace(self, lenses=[self.lenses[i] for i in lenses], scene=self.scene[list(lenses)])
+
+    def ready_for(self, detector: Detector) -> Self:
+        """The lenses that `detector` can be tried on. Raises if it does not suit them."""
+        if self.kind.multipoles > detector.multipoles:
+            raise InputError(
+                f"model={detector.name} allows multipoles up to {detector.multipoles:g}, and would take these lenses' "
+                "for subhaloes: m2 allows 0.01, m3 0.03, and `simlens train multipoles=…` makes others."
+            )
+        if detector.takes_injections:
+            tried = self.scene[:_TRIED]
+            status = self.judge(detector, tried, noise_seeds(np.random.default_rng(self.seed), len(tried))).status
+            if OK not in status:
+                raise InputError(
+                    f"model={detector.name} cannot judge these lenses ({status[0]}): `simlens train` makes others."
+                )
+        return self
+
+    def limits(self, lens: int, detector: Detector, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """`Detector.limits`, from one image of the lens without subhaloes."""
+        return detector.limits(self.observe(self.scene[lens], [self.key(Stream.MAP, lens)]), self.haloes, x, y)
+
+    def stars(self, lens: int) -> tuple[float, float]:
+        """The lens galaxy's stellar mass in M☉ and effective radius in kpc, or NaN. All of a mock's mass is dark."""
+        return 0.0, 1.0
+
+    def wcs(self, lens: int) -> "WCS":
+        """Of the image, with pixel (0, 0) at its middle."""
+        return nominal_wcs((1, 1), self.pixel_scale(lens))
 
     def key(self, stream: Stream, *indices: int) -> tuple[int, ...]:
         """A seed that no mock of any split shares."""
         return self.seed, 3, stream, *indices
 
     def pixel_scale(self, lens: int) -> float:
-        return self.renderers[0].grid.pixel_scale
+        return self.lenses[lens].renderer.grid.pixel_scale
 
     def camera(self, scene: Scene) -> Tensor:
         """[B]: images can share a batch where this is the same."""
@@ -76,26 +156,30 @@ class LensSample:
 
     def observe(self, scene: Scene, seeds: Sequence[Sequence[int]]) -> Observation:
         """Noisy images of scenes that share a `camera`."""
-        return self.renderers[0].observe(scene, seeds)
+        return self.lenses[0].renderer.observe(scene, seeds)
 
     def populated(
         self, lenses: Sequence[int], rows: Sequence[np.ndarray], mass_function: MassFunction | None = None
     ) -> Scene:
         """Each of `lenses` with its own [4, n] row of subhaloes, which are a population if `mass_function` is given."""
-        subhaloes = assemble(rows, [self.hosts[i] for i in lenses], self.haloes, mass_function)
+        subhaloes = assemble(rows, [self.host(i) for i in lenses], self.haloes, mass_function)
         return replace(self.scene[list(lenses)], subhaloes=subhaloes)
 
     def one_halo_each(
         self, lens: int, log_mass: np.ndarray, x: np.ndarray, y: np.ndarray, random: np.random.Generator
     ) -> Scene:
         """Copies of `lens`, each with one of these subhaloes."""
-        haloes = np.stack([10**log_mass, radii(10**log_mass, self.hosts[lens], self.haloes, random=random), x, y])
+        haloes = np.stack([10**log_mass, radii(10**log_mass, self.host(lens), self.haloes, random=random), x, y])
         return self.populated([lens] * len(x), list(haloes.T[..., None]))
 
-    def judge(self, detector: Detector, scene: Scene, random: np.random.Generator) -> Detections:
-        """The detector's verdicts on one noisy image of each scene."""
-        seeds, camera = random.integers(2**63, size=(len(scene), 1)), self.camera(scene).numpy()
+    def judge(self, detector: Detector, scene: Scene, seeds: np.ndarray, fresh_noise: bool = False) -> Detections:
+        """The detector's verdicts on one image of each scene. `fresh_noise` asks that of real lenses too."""
+        camera = self.camera(scene).numpy()
         groups = [np.flatnonzero(camera == one) for one in np.unique(camera)]
-        parts = (astuple(detector(self.observe(scene[rows.tolist()], seeds[rows].tolist()))) for rows in groups)
-        order = np.concatenate(groups).argsort()
-        return Detections(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
+        parts = [
+            self._judge_alike(detector, scene[torch.from_numpy(rows)], seeds[rows], fresh_noise) for rows in groups
+        ]
+        return Detections.join(parts)[np.concatenate(groups).argsort()]
+
+    def _judge_alike(self, detector: Detector, scene: Scene, seeds: np.ndarray, fresh_noise: bool) -> Detections:
+        return detector(self.observe(scene, seeds.tolist()))

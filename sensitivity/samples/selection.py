@@ -1,35 +1,52 @@
-"""Which lenses and which detector a command's keys ask for."""
+"""Which lenses a stage's arguments, or a command's keys, ask for."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
-from detector.detect import suited_to_table
-from detector.detections import OK
+from detector.base import Detector
+from detector.choice import DetectorSettings, ImageKind
+from detector.image_sets import TableImages
 from detector.imaging.detector import ImagingDetector
-from detector.neural.detector import NeuralDetector, ThresholdSettings, suited_model
+from detector.imaging.survey import ImagingResult, gravitational_imaging
 from sensitivity.samples.fitted import FittedSample
 from sensitivity.samples.sample import MOST_LENSES, LensSample
-from simlens.lens_table.rows import LensRow, files_of, read_lens_table
-from simlens.lensing.cosmology import distances
-from simlens.mocks.catalogue import is_catalogue
-from simlens.mocks.generator import SkySettings
+from simlens.dark_matter.subhaloes import HaloSettings
+from simlens.lens_table import LensRow, read_lens_table
+from simlens.mocks.catalogue import Catalogue, is_catalogue
+from simlens.mocks.result import Mocks
+from simlens.mocks.settings import SkySettings
+from simlens.observing.instrument import nearest_preset
 from simlens.runtime.errors import InputError
-from simlens.runtime.runs import Run, SharedRunSettings
-from simlens.runtime.settings import PathText, fields_of, settings
-from simlens.runtime.shards import Arrays
+from simlens.runtime.runs import SharedRunSettings
+from simlens.runtime.settings import PathText, fields_of, parse, settings
+from simlens.runtime.shards import Shards
 
-IMAGING = "imaging"
-"""The `model` that stands for gravitational imaging."""
+Sampled = Mocks | Catalogue | ImagingResult | LensSample
+"""Mocks, whose true models are known, or real lenses that gravitational imaging has modelled."""
 _DEFAULT_LENSES = 8
 
 
+def as_sample(lenses: Sampled, haloes: HaloSettings | Mapping[str, Any] | None = None) -> LensSample:
+    """For a stage's arguments. By default `haloes` are those that the mocks were drawn with."""
+    if isinstance(lenses, Mocks):
+        lenses = LensSample.of([lenses])
+    elif isinstance(lenses, Catalogue):
+        lenses = LensSample.stored(lenses, None)
+    elif isinstance(lenses, ImagingResult):
+        lenses = FittedSample.modelled(lenses)
+    elif not isinstance(lenses, LensSample):
+        raise InputError("Give mocks, a catalogue, or real lenses as gravitational_imaging() has modelled them.")
+    given = parse(HaloSettings, haloes) if isinstance(haloes, Mapping) else haloes
+    return replace(lenses, haloes=given or lenses.haloes)
+
+
 @settings
-class SampleSettings(SkySettings, ThresholdSettings, SharedRunSettings):
+class SampleSettings(SkySettings, DetectorSettings, SharedRunSettings):
     """Which lenses, and which detector."""
 
     lenses: Annotated[int, Field(ge=1, le=MOST_LENSES)] | None = None
@@ -37,15 +54,21 @@ class SampleSettings(SkySettings, ThresholdSettings, SharedRunSettings):
     input: PathText | None = None
     """A catalogue or a lens table, which then decides the lenses and how they are observed."""
 
-    def input_files(self) -> list[Path]:
-        return super().input_files() + ([] if self.input is None else [Path(self.input)])
-
-    def select(self) -> "Mocks | Table":
+    def select(self) -> "Selection":
         """Reads and checks the inputs, and does no long work."""
         if self.input is None:
-            return Mocks(self, LensSample.drawn(self, self.lenses or _DEFAULT_LENSES, self.device))
+            # Sources rescaled to the instrument itself would hide any gain in depth.
+            sky = replace(self, reference_instrument=self.reference_instrument or nearest_preset(self.camera()))
+            return Selection(self, LensSample.drawn(sky, self.lenses or _DEFAULT_LENSES, self.device))
         if is_catalogue(self.input):
-            return Mocks(self, LensSample.stored(self, self.input, self.lenses, self.device))
+            catalogue = Catalogue(self.input)
+            catalogue.sky(self, SkySettings(), free=("seed", "haloes"))
+            stored = catalogue.config.haloes.with_parts_of(self.haloes)
+            usual, given = fields_of(HaloSettings(), HaloSettings), fields_of(self.haloes, HaloSettings)
+            haloes = replace(stored, **{key: value for key, value in given.items() if value != usual[key]})
+            return Selection(
+                self, LensSample.stored(catalogue, self.lenses, self.device, haloes=haloes, seed=self.seed)
+            )
         ours, usual = fields_of(self, SkySettings), fields_of(SkySettings(), SkySettings)
         if fixed := [key for key in ours if ours[key] != usual[key] and key not in ("seed", "haloes", "cosmology")]:
             raise InputError(f"{fixed[0]} cannot be set: the images of input={self.input} decide it.")
@@ -53,81 +76,49 @@ class SampleSettings(SkySettings, ThresholdSettings, SharedRunSettings):
         names = set(list(dict.fromkeys(row.name for row in rows))[: self.lenses])
         if len(names) > MOST_LENSES:
             raise InputError(f"{self.input} holds {len(names):,} lenses: set lenses= to at most {MOST_LENSES:,}.")
-        return Table(self, [row for row in rows if row.name in names])
-
-    def imaging(self) -> ImagingDetector:
-        return ImagingDetector(device=self.device, seed=self.seed, cosmology=self.cosmology)
+        return Selection(self, [row for row in rows if row.name in names])
 
 
 @dataclass(frozen=True)
-class Mocks:
-    """Lenses whose true models are known."""
+class Selection:
+    """Mock lenses, or the rows of a table, which must be modelled first."""
 
     config: SampleSettings
-    lenses: LensSample
+    lenses: LensSample | Sequence[LensRow]
+
+    @cached_property
+    def kind(self) -> ImageKind:
+        return self.lenses.kind if isinstance(self.lenses, LensSample) else TableImages(self.lenses).kind
+
+    @cached_property
+    def detector(self) -> Detector:
+        detector = self.config.detector(self.kind, self.config.device, self.config.cosmology)
+        if isinstance(self.lenses, LensSample):
+            self.lenses.ready_for(detector)  # So that one that does not suit is refused before a folder is made.
+        return detector
 
     @property
     def inputs(self) -> list[Path]:
         """The files that decide a run's result."""
-        return self.config.input_files() + ([] if self.config.model == IMAGING else [self.detector.path])
+        config, images = self.config, [] if isinstance(self.lenses, LensSample) else TableImages(self.lenses).files
+        return [
+            *config.input_files(),
+            *map(Path, filter(None, [config.input])),
+            *images,
+            *config.model_files(self.kind),
+        ]
 
-    @cached_property
-    def detector(self) -> NeuralDetector:
-        sample, multipoles = self.lenses, float(self.lenses.scene.lens.multipole_amplitude.max())
-        suited = suited_model(sample.pixel_scale(0), multipoles)
-        detector = NeuralDetector.of(self.config, self.config.device, sample.renderers[0].ideal, suited)
-        if multipoles > (allowed := detector.model.fit.multipoles):
-            raise InputError(
-                f"model={detector.name} allows multipoles up to {allowed:g}, and would take these lenses' for "
-                "subhaloes: m2 allows 0.01, m3 0.03, and `simlens train multipoles=…` makes others."
-            )
-        status = sample.judge(detector, sample.scene[:_DEFAULT_LENSES], np.random.default_rng(sample.seed)).status
-        if OK not in status:
-            raise InputError(
-                f"model={detector.name} cannot judge these lenses ({status[0]}): `simlens train` makes one that can."
-            )
-        return detector
+    def modelled(self, shards: Shards, search_subhaloes: bool = True) -> ImagingResult:
+        """Gravitational imaging of the table's rows."""
+        assert not isinstance(self.lenses, LensSample)
+        imaging = ImagingDetector(device=self.config.device, seed=self.config.seed, cosmology=self.config.cosmology)
+        return gravitational_imaging(self.lenses, imaging, search_subhaloes=search_subhaloes, shards=shards)
 
-    def sample(self, run: Run) -> LensSample:
-        return self.lenses
+    def fitted(self, result: ImagingResult) -> FittedSample:
+        return FittedSample.modelled(result, self.config.haloes, self.config.seed, self.config.device)
 
-
-@dataclass(frozen=True)
-class Table:
-    """Lenses that must be modelled first."""
-
-    config: SampleSettings
-    rows: list[LensRow]
-
-    @property
-    def inputs(self) -> list[Path]:
-        files = self.config.input_files() + files_of(self.rows)
-        return files + ([] if self.config.model == IMAGING else [self.detector.path])
-
-    @cached_property
-    def detector(self) -> NeuralDetector:
-        return NeuralDetector.of(self.config, self.config.device, False, suited_to_table(self.rows))
-
-    @property
-    def first_rows(self) -> list[int]:
-        """The one that speaks for each lens."""
-        return sorted({row.name: i for i, row in reversed(list(enumerate(self.rows)))}.values())
-
-    def sample(self, run: Run) -> LensSample:
-        rows = [self.rows[i] for i in self.first_rows]
-        fits = self.config.imaging().analyse_table(run, rows, until="model")
-        return self.fitted({row.name: fit for row, fit in zip(rows, fits, strict=True)})
-
-    def fitted(self, fits: dict[str, Arrays]) -> FittedSample:
-        """Those of `fits` that succeeded."""
-        config, usable = self.config, usable_fits(fits)
-        return FittedSample.of(usable, distances(config.cosmology), config.haloes, config.seed, config.device)
-
-
-def usable_fits(fits: dict[str, Arrays]) -> dict[str, Arrays]:
-    """Those with the status "ok", of which there must be one."""
-    usable = {name: fit for name, fit in fits.items() if fit["status"] == OK}
-    if not usable:
-        name, fit = next(iter(fits.items()))
-        raise InputError(f"No lens can be used ({name}: {fit['status']}). `simlens imaging` draws each one.")
-    return usable
+    def sample(self, shards: Shards) -> LensSample:
+        """Before haloes are injected into a real image, any that it holds must be found and taken out."""
+        if isinstance(self.lenses, LensSample):
+            return self.lenses
+        return self.fitted(self.modelled(shards, search_subhaloes=self.detector.takes_injections))

@@ -17,7 +17,6 @@ from simlens.lensing.scene import Scene, Subhaloes
 from simlens.mocks.populations import UNIFORMS, draw_lenses, galaxy_rate
 from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings
-from simlens.mocks.settings import SkySettings as SkySettings
 from simlens.observing.render import Renderer
 from simlens.runtime.devices import batch_size
 from simlens.runtime.errors import InputError
@@ -155,8 +154,3 @@ class MockGenerator:
 
 def _brightened(scene: Scene, factor: Tensor) -> Scene:
     return replace(scene, source=replace(scene.source, flux=scene.source.flux * factor.to(scene.source.flux)))
-
-
-def mock_name(config: MockSettings, index: int) -> str:
-    """Ties a mock's detection to its sensitivity map."""
-    return f"{config.split}-{config.seed}-{index}"

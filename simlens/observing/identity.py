@@ -12,6 +12,11 @@ def identity(kind: Literal["mock", "image"], z_lens: float, z_source: float, con
     return f"{kind}:{z_lens:.4f}:{z_source:.4f}:{hashlib.sha256(content).hexdigest()[:16]}"
 
 
+def content_of(identity: str) -> str:
+    """The part that is the same for one image, whatever redshifts it is given."""
+    return identity.rpartition(":")[2]
+
+
 def same_lens(first: str, second: str) -> bool:
     """A mock and a cutout, which may have been exported from it, can be compared by their redshifts alone."""
     try:

@@ -186,3 +186,30 @@ def test_the_folder_of_a_run_is_recognised_and_never_overwritten():
     with pytest.raises(sl.InputError, match=r"a different run \(simlens was 0\.1\.0"):
         mock(**keys, out="mock")
     assert {file: file.read_bytes() for file in before} == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        ("Posterior", "posterior/posterior.csv"),
+        ("Posterior", "posterior_scores/posterior.csv"),
+        ("PowerLawPosterior", "power_law/posterior.csv"),
+        ("Forecast", "forecast/forecast.csv"),
+        ("Verdicts", "detect/detections.csv"),
+    ],
+)
+def test_a_stored_table_loads_as_a_result_and_is_saved_again_with_every_value(tmp_path, kind, path):
+    getattr(sl, kind).load(path).save(tmp_path / Path(path).name)
+    for file in tmp_path.iterdir():
+        assert_same_table(file, Path(path).with_name(file.name))
+    assert (tmp_path / "joint_posterior.csv").exists() == Path(path).with_name("joint_posterior.csv").exists()
+
+
+def test_the_folder_of_trials_loads_and_gives_the_stored_posterior():
+    found = sl.infer_half_mode_mass(sl.Verdicts.load(INPUTS["detections"]), sl.PopulationTrials.load("excess"))
+    np.testing.assert_allclose(found.density, Table.read("posterior/posterior.csv")["density"], rtol=1e-5)
+
+
+def test_the_mass_in_a_stored_imaging_table_is_the_pseudo_jaffe_one():
+    (stored,) = Table.read("imaging/imaging.csv")
+    assert sl.Verdicts.load("imaging/imaging.csv")[0].halo.log_mass == stored["log_subhalo_mass"]

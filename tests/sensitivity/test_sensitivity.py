@@ -1,32 +1,39 @@
 """Maps, trials and the excess, with oracles in place of a detector so that the right answers are known."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 from astropy.io import fits
+from astropy.wcs import WCS
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.special import expit
 
 from detector.detections import Detections
+from inference.inputs import read_rate_factor
 from sensitivity.excess.experiments import TrialSettings
 from sensitivity.excess.measurement import Excess, ExcessRow, own_false_rates
 from sensitivity.excess.trials import Design, Experiment, Trials
-from sensitivity.maps.adaptive import as_map, map_grid, measure_map, representative
+from sensitivity.maps.adaptive import measure_maps, representative
 from sensitivity.maps.completeness import LOG_MASSES, Completeness
+from sensitivity.maps.file import read_maps, save_maps
+from sensitivity.maps.labels import labelled, map_grid
 from sensitivity.maps.ladder import measure_ladder
-from sensitivity.maps.map import Exposure, SensitivityMap, read_maps, save_maps
+from sensitivity.maps.map import Exposure, SensitivityMap
+from sensitivity.maps.survey import SensitivityMaps
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
-from sensitivity.samples.sample import LensSample
-from simlens import InputError, MassFunction
+from sensitivity.samples.sample import LensSample, noise_seeds
+from sensitivity.samples.selection import SampleSettings
+from sensitivity.trials import PopulationTrials, run_trials
+from simlens import InputError, MassFunction, load_instrument
 from simlens.commands import mock
 from simlens.dark_matter.subhaloes import draw_population
-from simlens.mocks.generator import SkySettings
-from simlens.runtime.runs import Run
+from simlens.mocks.settings import SkySettings
 from simlens.runtime.shards import Shards
-from tests.sensitivity.oracles import Oracle, oracle_sample, run_experiments, true_map, true_threshold
+from tests.sensitivity.oracles import Oracle, measured_map, oracle_sample, run_experiments, true_map, true_threshold
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +67,8 @@ class PredictingOracle(Oracle):
 @pytest.mark.parametrize(("kind", "tolerance"), [(PredictingOracle, 0.1), (Oracle, 0.25)])
 def test_verdicts_set_the_map(sample, kind, tolerance):
     oracle = kind(width=0.08)
-    oracle.host = sample.hosts[0]
-    measured, truth = as_map(sample, 0, oracle, measure_map(sample, 0, oracle, 400)), true_map(sample, 0)
+    oracle.host = sample.host(0)
+    measured, truth = measured_map(sample, 0, oracle, 400), true_map(sample, 0)
     ratio = measured.expected(MassFunction()) / truth.expected(MassFunction())
     assert oracle.calls == measured.header["CALLS"] <= 400
     assert ratio == pytest.approx(1, abs=tolerance)
@@ -78,17 +85,18 @@ def test_detail_that_a_map_cannot_resolve_still_counts(sample):
         return true_threshold(np.hypot(x, y)) + 0.6 * np.sin(5 * x + 1) * np.sin(4 * y)
 
     class RippledSample(LensSample):
-        def judge(self, detector, scene, random):
+        def judge(self, detector, scene, seeds, fresh_noise=False):
+            random = np.random.default_rng(seeds[:4, 0])
             mass, x, y = (getattr(scene.subhaloes, name)[:, 0].numpy() for name in ("mass", "x", "y"))
             found = np.log10(mass) + random.logistic(0, 0.1, len(x)) > rippled(x, y, detector.host)
             return Detections(*np.tile(found, (5, 1)))
 
     oracle, cold = PredictingOracle(), MassFunction()
-    oracle.host = sample.hosts[0]
+    oracle.host = sample.host(0)
     x, y, inside = map_grid(oracle.host, 0.1)
     truth = cold.above(rippled(x, y, oracle.host)[inside]).sum()
-    maps = (measure_map(RippledSample(**vars(sample) | {"seed": seed}), 0, oracle, 160) for seed in range(8))
-    assert np.mean([cold.above(one["log_mass"][inside]).sum() for one in maps]) == pytest.approx(truth, rel=0.15)
+    maps = (measured_map(RippledSample(**vars(sample) | {"seed": seed}), 0, oracle, 160) for seed in range(8))
+    assert np.mean([cold.above(one.log_mass[inside]).sum() for one in maps]) == pytest.approx(truth, rel=0.15)
 
 
 @given(arrays(float, (8, 30), elements=st.floats(7, 11) | st.just(np.inf)), st.floats(7, 11))
@@ -118,23 +126,24 @@ def test_the_completeness_agrees_with_importance_sampling():
 
 def test_chance_detections_of_heavy_haloes_promise_no_light_ones(sample):
     class ErraticSample(LensSample):
-        def judge(self, detector, scene, random):
+        def judge(self, detector, scene, seeds, fresh_noise=False):
+            random = np.random.default_rng(seeds[:4, 0])
             found = (scene.subhaloes.mass[:, 0].numpy() > 10**10.5) & (random.random(len(scene)) < 0.1)
             return Detections(*np.tile(found, (5, 1)))
 
     oracle = PredictingOracle()
-    oracle.host = sample.hosts[0]
+    oracle.host = sample.host(0)
     for seed in range(6):
-        assert np.nanmin(measure_map(ErraticSample(**vars(sample) | {"seed": seed}), 0, oracle, 160)["log_mass"]) >= 10
+        assert np.nanmin(measured_map(ErraticSample(**vars(sample) | {"seed": seed}), 0, oracle, 160).log_mass) >= 10
 
 
 def test_a_blind_lens_has_no_sensitivity_and_no_excess(sample):
     class BlindSample(LensSample):
-        def judge(self, detector, scene, random):
+        def judge(self, detector, scene, seeds, fresh_noise=False):
             return Detections(*np.zeros((5, len(scene)), bool))
 
     blind = BlindSample(**vars(sample))
-    maps = [as_map(blind, lens, Oracle(), measure_map(blind, lens, Oracle(), 100)) for lens in range(2)]
+    maps = [measured_map(blind, lens, Oracle(), 100) for lens in range(2)]
     assert not np.isfinite(maps[0].log_mass).any()
     assert measure_excess(blind, maps, Oracle(), trials=100).summary()["cdm"]["excess"] is None
 
@@ -163,10 +172,12 @@ def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
     )
     maps = [true_map(sample, lens, offset=0.2) for lens in range(2)]
     lenses = [0, 1] * 4000
-    rows = [draw_population(random, sample.hosts[lens], sample.haloes, function) for lens in lenses]
+    rows = [draw_population(random, sample.host(lens), sample.haloes, function) for lens in lenses]
     found = np.concatenate(
         [
-            sample.judge(oracle, sample.populated(lenses[i : i + 500], rows[i : i + 500]), random).detected
+            sample.judge(
+                oracle, sample.populated(lenses[i : i + 500], rows[i : i + 500]), noise_seeds(random, 500)
+            ).detected
             for i in range(0, 8000, 500)
         ]
     )
@@ -192,12 +203,12 @@ def test_strata_add_up_to_the_whole_population(sample):
     random = np.random.default_rng(0)
     counts = [np.mean([design.draw(stratum, 0, random).shape[1] for _ in range(100)]) for stratum in range(4)]
     mean = counts @ design.weights[:, 0]
-    assert mean == pytest.approx(sample.hosts[0].mass * MassFunction(0.05).above(), rel=0.015)
+    assert mean == pytest.approx(sample.host(0).mass * MassFunction(0.05).above(), rel=0.015)
 
 
 def test_the_papers_ladder_gives_an_unbiased_map(sample, tmp_path):
     oracle = Oracle(width=0.08)
-    ladder = as_map(sample, 0, oracle, measure_ladder(Run(tmp_path, "ladder", Shards(tmp_path)), sample, 0, oracle))
+    ladder = labelled(sample, 0, oracle, measure_ladder(Shards(tmp_path), sample, 0, oracle))
     truth = true_map(sample, 0)
     assert oracle.calls == 21 * np.sum(~np.isnan(truth.log_mass))
     assert (ladder.log_mass - np.where(truth.log_mass < 10.5, truth.log_mass, 0))[
@@ -304,12 +315,89 @@ def test_a_catalogue_gives_the_same_sample_as_its_keys(device, tmp_path):
     keys = {"seed": 3, "multipoles": 0.01}
     path = str(mock(n=3, out=tmp_path, device=str(device), **keys))
     stored, drawn = (
-        LensSample.stored(SkySettings(), path, 2, str(device)),
+        SampleSettings(input=path, lenses=2, device=str(device)).select().lenses,
         LensSample.drawn(SkySettings(**keys), 2, str(device)),
     )
+    assert [one.identity for one in stored.lenses] == [one.identity for one in drawn.lenses]
     assert stored.names == drawn.names
     np.testing.assert_allclose(
-        stored.renderers[0].image(stored.scene).cpu(), drawn.renderers[0].image(drawn.scene).cpu(), atol=1e-5
+        stored.lenses[0].renderer.image(stored.scene).cpu(),
+        drawn.lenses[0].renderer.image(drawn.scene).cpu(),
+        atol=1e-5,
     )
     with pytest.raises(InputError, match="instrument cannot be set"):
-        LensSample.stored(SkySettings(instrument="euclid_vis"), path, None)
+        SampleSettings(instrument="euclid_vis", input=path).select()
+
+
+def test_a_longer_exposure_sees_the_same_sources_deeper():
+    hst = load_instrument("hst_acs")
+    deep = replace(hst, exposure=10 * hst.exposure, read_noise=10**0.5 * hst.read_noise)
+    usual, deeper = (
+        SampleSettings(instrument=one, lenses=3, device="cpu").select().lenses for one in ("hst_acs", deep)
+    )
+    np.testing.assert_allclose(deeper.scene.source.flux, usual.scene.source.flux, rtol=1e-4)
+    ratios = [one.lenses[0].renderer.signal_to_noise(one.scene) for one in (deeper, usual)]
+    np.testing.assert_allclose(ratios[0] / ratios[1], 10**0.5, rtol=0.01)
+
+
+def test_maps_measured_together_are_those_measured_alone(sample):
+    class SharpSample(LensSample):
+        def judge(self, detector, scene, seeds, fresh_noise=False):
+            found = (
+                scene.subhaloes.mass[:, 0].numpy() * (1 + seeds[:, 0] % 3) > 1e10 * scene.lens.einstein_radius.numpy()
+            )
+            return Detections(*np.tile(found, (5, 1)))
+
+    sharp = SharpSample(**vars(sample))
+    for lens, together in enumerate(measure_maps(sharp, [0, 1], Oracle(), 60)):
+        np.testing.assert_array_equal(together.log_mass, measure_maps(sharp, [lens], Oracle(), 60)[0].log_mass)
+
+
+@pytest.mark.parametrize("offset", [1.2, 5])
+def test_trials_on_nearly_blind_lenses_are_skipped_with_the_reason(sample, tmp_path, offset):
+    oracle, maps = Oracle(), SensitivityMaps([true_map(sample, lens, offset) for lens in range(2)])
+    run_trials(sample, maps, oracle).save(tmp_path)
+    trials = PopulationTrials.load(tmp_path)
+    assert oracle.calls == len(sample), "only the check that the detector suits the lenses"
+    assert "skipped" in str(trials) and trials.pseudo_mass_function is None
+    assert trials.excess.cold.expected == pytest.approx(maps.expected().sum(), rel=0.01)
+    assert trials.summary()["excess"]["cdm"]["excess"] is None
+    assert read_rate_factor(tmp_path / "excess.csv", Exposure.of(maps)).population_term is None
+
+
+def test_a_population_cannot_take_away_more_detections_than_the_maps_expect(sample):
+    exposure = Exposure.of(true_map(sample, lens, 0.6) for lens in range(2))
+    empty = dict.fromkeys(ExcessRow.__dataclass_fields__, 0) | {"log_m_hm": None, "log_m_cutoff": None, "f_sub": 0.01}
+    fit = PseudoMassFunction.fit([ExcessRow(**empty | {"detected_error": 0.01})], exposure, "oracle", [0])
+    assert fit.extra_detections.min() == pytest.approx(-exposure.expected([MassFunction()]).sum(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"haloes": {"concentration_factor": 2}}, "another halo"),
+        ({"detector": Oracle(fingerprint="b")}, "another detector"),
+    ],
+)
+def test_trials_refuse_maps_that_were_made_otherwise(sample, change, cause):
+    with pytest.raises(InputError, match=cause):
+        run_trials(sample, SensitivityMaps([true_map(sample, 0)]), **{"detector": Oracle()} | change)
+
+
+@given(
+    name=st.text(st.characters(exclude_categories=["Cs"]), min_size=1, max_size=90)
+    | st.sampled_from(["a' / b", " a&", "%41 "])
+)
+def test_any_name_and_band_survive_the_file(tmp_path, name):
+    save_maps(tmp_path / "maps.fits", [SensitivityMap(name, np.full((2, 2), 9.0), 0.05, 1, 1e12, {"BAND": name})])
+    (stored,) = read_maps(tmp_path / "maps.fits")
+    assert stored.name == stored.header["BAND"] == name
+
+
+def test_a_mocks_map_has_a_unit_and_lies_on_its_exported_cutout(sample, tmp_path):
+    save_maps(tmp_path / "maps.fits", [one := true_map(sample, 0)])
+    header, middle, host = fits.getheader(tmp_path / "maps.fits", 1), len(one.log_mass) // 2, sample.host(0)
+    place = WCS(header).pixel_to_world(middle + 10, middle)
+    assert (place.ra.wrap_at("180d").arcsec, place.dec.arcsec) == pytest.approx((-host.x - 1, host.y), abs=1e-5)
+    assert header["BUNIT"] == "dex(solMass)"
+    assert next(read_maps(tmp_path / "maps.fits")).wcs == pytest.approx(one.wcs)

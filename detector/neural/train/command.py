@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from detector.calibration import Calibration, Conditions, plot_calibrations, threshold_error
 from detector.detections import OK
 from detector.fit.guess import LensFinder
-from detector.neural.calibration import Calibration, Conditions, plot_calibrations, threshold_error
 from detector.neural.model import Model, model_path, round_to_stored
 from detector.neural.networks import NETWORKS
 from detector.neural.train import finder_examples, subhalo_examples

@@ -1,7 +1,7 @@
 """Gravitational imaging, and the whole chain on a table, from raw cutouts."""
 
 import json
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -9,38 +9,47 @@ import torch
 from astropy.io import fits
 
 import simlens
-from detector.imaging.detector import ImagingDetector, is_detection
-from detector.imaging.mass import KINDS
-from inference.chain.command import run
+from detector.detect import detect
+from detector.imaging.detector import ImagingDetector, across_bands
+from inference.chain import run
 from inference.commands import posterior
 from sensitivity.commands import sensitivity
 from sensitivity.imaging import imaging
-from sensitivity.maps.map import read_maps
-from sensitivity.samples.sample import LensSample
-from simlens.dark_matter.subhaloes import Host
+from sensitivity.maps import read_maps
+from simlens.dark_matter.subhaloes import HaloSettings, Host, radii
 from simlens.lens_table import read_lens_table, write_lens_table
 from simlens.observing.observation import Observation
-from simlens.runtime.runs import Run
-from simlens.runtime.shards import Shards
 from simlens.runtime.tables import read_table, write_table
 
 AWKWARD = "=<b>Ł & ../x"
 QUICK = {"source_pixels": [300], "regularisation": "adaptive_gradient"}
 
 
+MULTIPOLES = {"multipole_amplitude": [0.01, 0.01, 0.01], "multipole_angle": [0.5, 2.0, 4.0]}
+
+
 @pytest.fixture(scope="module")
 def cutouts(scene, hst):
-    """The same lens with a subhalo of 10^9.7 M☉ at (0.9″, 0.6″), and without."""
-    lit = replace(scene, light=simlens.LensLight.of(flux=300, half_light_radius=1.2))
-    sample = LensSample([""], lit, Host.all_of(lit, 67.74), [], KINDS["pseudo_jaffe"], "", 0)
-    clumpy = sample.one_halo_each(0, *np.array([[9.7], [0.9], [0.6]]), np.random.default_rng(0))
+    """The same lens, which has multipoles, with a subhalo of 10^9.7 M☉ at (0.9″, 0.6″) and without."""
+    lens = replace(scene.lens, **{key: torch.tensor([row], dtype=torch.float64) for key, row in MULTIPOLES.items()})
+    lit = replace(scene, lens=lens, light=simlens.LensLight.of(flux=300, half_light_radius=1.2))
+    radius = radii(10**9.7, *Host.all_of(lit, 67.74), HaloSettings(profile="pseudo_jaffe"))
+    clumpy = lit.with_subhaloes(simlens.Subhaloes.of(10**9.7, 0.9, 0.6, radius, simlens.PseudoJaffe()))
     renderer = simlens.Renderer(replace(hst, size=(84, 92)), "cpu", keep_lens_light=True)
     return Observation.join([renderer.observe(one, seed) for seed, one in enumerate((clumpy, lit))])
 
 
 @pytest.fixture(scope="module")
-def analysed(cutouts):
-    return [ImagingDetector(device="cpu", **QUICK).analyse(one) for one in cutouts.split(1)]
+def imaged(cutouts, tmp_path_factory, device):
+    """The `imaging.csv` of both."""
+    folder = tmp_path_factory.mktemp("imaged")
+    lenses = table(folder, cutouts, [AWKWARD, "smooth"], r_eff_kpc=5, log_stellar_mass=11)
+    return imaging(input=lenses, out=folder / "out", device=str(device), **QUICK)
+
+
+@pytest.fixture(scope="module")
+def analysed(imaged):
+    return simlens.ImagingResult.load(imaged.with_name("imaging.npz"))
 
 
 def table(folder, observation, names, **columns):
@@ -50,9 +59,8 @@ def table(folder, observation, names, **columns):
     return path
 
 
-def test_a_subhalo_is_found_weighed_and_counted(cutouts, tmp_path, device):
-    lenses = table(tmp_path, cutouts, [AWKWARD, "smooth"], r_eff_kpc=5, log_stellar_mass=11)
-    path = imaging(input=lenses, out=tmp_path / "out", device=str(device), **QUICK)
+def test_a_subhalo_is_found_weighed_and_counted(imaged, tmp_path):
+    path = imaged
     clumpy, smooth, lost = read_table(path, ["name"])
     assert (clumpy.text("name"), clumpy.boolean("detected"), smooth.boolean("detected")) == (AWKWARD, True, False)
     assert clumpy.number("log_subhalo_mass") == pytest.approx(9.7, abs=0.12)
@@ -74,20 +82,45 @@ def test_a_subhalo_is_found_weighed_and_counted(cutouts, tmp_path, device):
     assert (summary["lenses"], summary["detections"], list(summary["left_out"])) == (2, 1, ["lost"])
 
 
+def test_the_lenss_multipoles_are_fitted_and_no_subhalo(analysed, cutouts, hst):
+    smooth = analysed[1]
+    scene = smooth.lens.scene(simlens.distances().geometry(0.3, 1.2))
+    round_lens = replace(scene.lens, multipole_amplitude=0 * scene.lens.multipole_amplitude)
+    renderer, arcs = simlens.Renderer(replace(hst, size=(84, 92)), "cpu"), cutouts.image[1] - smooth.smooth.galaxy
+    misfits = [
+        float(((arcs - renderer.image(one)) / cutouts.noise[1]).square().sum())
+        for one in (scene, replace(scene, lens=round_lens))
+    ]
+    assert not smooth.detected
+    assert misfits[0] < 1.1 * arcs.numel() and misfits[1] > misfits[0] + 100
+
+
+def test_the_quoted_mass_is_that_of_the_profile_that_won(analysed):
+    clumpy = analysed[0]
+    flipped = replace(clumpy.candidate, nfw=replace(clumpy.candidate.nfw, delta_log_evidence=1e4))
+    for result, profile in ((clumpy, "pseudo_jaffe"), (replace(clumpy, candidate=flipped), "nfw")):
+        row = result.cells()
+        assert (row["profile"], row["log_subhalo_mass"]) == (profile, row[f"log_subhalo_mass_{profile}"])
+    assert row["log_subhalo_mass_nfw"] > row["log_subhalo_mass_pseudo_jaffe"] + 0.3
+
+
+def test_the_result_gives_the_verdicts_of_its_table(analysed, imaged):
+    for ours, stored in zip(analysed.verdicts, simlens.Verdicts.load(imaged), strict=True):
+        assert astuple(ours)[:4] == astuple(stored)[:4] and ours.identity == stored.identity
+    assert analysed.verdicts[0].halo.log_mass == pytest.approx(analysed.table()["log_subhalo_mass"][0], abs=1e-4)
+
+
 @pytest.mark.parametrize(("second", "failed"), [(0, ""), (1, "bands")])
-def test_a_detection_must_show_in_the_lenss_other_bands(cutouts, analysed, tmp_path, monkeypatch, second, failed):
-    rows = [replace(row, name="one") for row in read_lens_table(write_lens_table(tmp_path, cutouts, ["a", "b"]))]
-    results = iter([analysed[0], analysed[second]])
-    monkeypatch.setattr(ImagingDetector, "analyse", lambda *args, **keys: dict(next(results)))
-    first = ImagingDetector().analyse_table(Run(tmp_path / "out", "bands", Shards(tmp_path / "out")), rows)[0]
-    assert (first["failed_criteria"], is_detection(first)) == (failed, not failed)
+def test_a_detection_must_show_in_the_lenss_other_bands(analysed, second, failed):
+    first, _ = across_bands([replace(analysed[i], name="one") for i in (0, second)])
+    assert (first.candidate.failed_criteria, first.detected) == (failed, not failed)
 
 
 def test_a_lens_whose_slope_is_at_its_limit_gets_no_map(cutouts, tmp_path, monkeypatch):
     monkeypatch.setattr("detector.imaging.evidence.SLOPES", (1.32, 1.7))
     lenses = write_lens_table(tmp_path, cutouts[1], ["steep"])
     with pytest.raises(simlens.InputError, match="slope_at_limit"):
-        sensitivity(input=lenses, out=tmp_path / "maps")
+        sensitivity(input=lenses, out=tmp_path / "maps", model="imaging")
 
 
 def test_a_luminous_satellite_is_no_dark_subhalo(cutouts, tmp_path, device):
@@ -110,35 +143,31 @@ def test_noise_and_tiny_images_get_a_status(cutouts, device):
         assert found.status[0] != "ok" and not found.detected[0] and np.isnan(found.score[0])
 
 
-def test_the_whole_chain_on_a_table(cutouts, tmp_path):
-    lenses, keys = (
-        table(tmp_path, cutouts[1], [AWKWARD]),
-        {"calls": 60, "trials": 40, "half_mode_masses": [], "cutoffs": []},
-    )
-    report = run(input=lenses, out=tmp_path / "network", **keys)
+def test_the_whole_chain_on_a_table(cutouts, analysed, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.imaging.detector.analyse", lambda *_, **__: analysed[1])
+    lenses = table(tmp_path, cutouts[1], [AWKWARD])
+    report = run(input=lenses, out=tmp_path / "network", calls=60, trials=40, half_mode_masses=[], cutoffs=[])
     page, summary = report.read_text(), json.loads(report.with_name("summary.json").read_text())
     assert "<b>Ł" not in page and page.count("=&lt;b&gt;Ł &amp; ../x") == 2
-    assert page.count("<h2 id=") == 2 and "<li>lost: bad_input" in page
-    assert (summary["detector"]["model"], summary["posterior"]["lenses"], summary["posterior"]["detections"]) == (
-        "m2",
-        1,
-        0,
-    )
+    assert page.count("<h3 id=") == 2 and "Left out: <code>bad_input" in page
+    assert summary["detector"]["model"] == "m2"
+    assert (summary["posterior"]["lenses"], summary["posterior"]["detections"]) == (1, 0)
     assert summary["lenses"][0]["mu_sub"] > 0
     assert fits.getval(report.with_name("sensitivity.fits"), "DETECTOR", 1) == summary["detector"]["fingerprint"]
+    alone = detect(input=lenses, out=tmp_path / "detect")
+    assert alone.read_text() == report.with_name("detections.csv").read_text()
 
     report = run(input=lenses, out=tmp_path / "imaging", model="imaging")
     summary = json.loads(report.with_name("summary.json").read_text())
-    assert (
-        summary["detector"]["fingerprint"].startswith("gi-") and "M_max" in summary["posterior"]["mass_definition"][0]
-    )
+    assert summary["detector"]["fingerprint"].startswith("gi-")
+    assert "M_max" in summary["posterior"]["mass_definition"][0]
     alone = sensitivity(input=lenses, out=tmp_path / "maps", model="imaging", mass_function="half_mode")
     np.testing.assert_allclose(fits.getdata(alone, 1), fits.getdata(report.with_name("sensitivity.fits"), 1), atol=1e-3)
 
 
-def test_the_subhalo_in_j0946_is_found_blind(real_data):
+def test_the_subhalo_in_j0946_is_found_without_hints(real_data):
     (row,) = (row for row in read_lens_table(real_data / "slacs" / "lenses.csv") if row.name == "J0946+1006")
     found = ImagingDetector(source_pixels=[550]).analyse(row.load())
-    assert is_detection(found)
-    assert 1.15 < found["distance"] < 1.35
-    assert 0.5 < 10 ** found["log_subhalo_mass"] / 3.5e9 < 2
+    assert found.detected
+    assert 1.15 < np.hypot(*found.candidate.best.offset) < 1.35
+    assert 0.5 < 10**found.candidate.best.log_mass / 3.5e9 < 2

@@ -10,13 +10,13 @@ import torch
 from scipy import stats
 from torchvision.models.resnet import Bottleneck, resnet50
 
+from detector.calibration import Calibration, nominal_logit
 from detector.detect import detect
-from detector.neural.calibration import Calibration, nominal_logit
 from detector.neural.detector import NeuralDetector
 from detector.neural.model import model_path
 from detector.neural.networks import NETWORKS
 from detector.neural.train.images import with_neighbours
-from detector.prepare.neighbours import without_neighbours
+from detector.prepare.cutouts import prepare
 from simlens import Catalogue, InputError, LensLight, MockGenerator, Renderer, Subhaloes
 from simlens.commands import mock
 from simlens.lens_table import read_lens_table, write_lens_table
@@ -111,7 +111,7 @@ def test_subhaloes_are_told_from_smooth_lenses_and_zero_masses_are_not(device, d
 
 
 def test_the_blind_fit_finds_the_einstein_radius(detector, mocks):
-    fitted = detector.model.score(mocks.observation)[2].features.estimate.parameters[:, 0].exp().cpu() * 0.05
+    fitted = detector.model.score(mocks.observation)[2].features.estimate.lens.einstein_radius.cpu() * 0.05
     assert ((fitted / mocks.scene.lens.einstein_radius - 1).abs() < 0.05).sum() >= 57
 
 
@@ -228,6 +228,18 @@ def test_a_file_with_a_custom_object_is_refused(tmp_path, capsys):
     assert "executed" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("key", ["about", "finder", "validity", "real"])
+def test_a_model_that_lacks_a_key_is_refused_by_name(tmp_path, key):
+    contents = torch.load(model_path("m1"), weights_only=True)
+    about = json.loads(contents["about"])
+    for part in (about, about["calibration"]):
+        part.pop(key, None)
+    contents["about"] = json.dumps(about)
+    torch.save({name: value for name, value in contents.items() if name != key}, tmp_path / "model.pt")
+    with pytest.raises(InputError, match=f"model.pt is a damaged simlens model: it lacks '{key}'"):
+        NeuralDetector(tmp_path / "model.pt")
+
+
 def test_a_catalogue_and_its_fits_cutouts_give_the_same_scores(device, tmp_path):
     catalogue = mock(n=5, subhaloes="training", out=tmp_path / "mock", device=str(device))
     table = write_lens_table(
@@ -305,9 +317,9 @@ def test_real_lenses_are_fitted_from_their_raw_cutouts(real_data):
     model = NeuralDetector("m2").model
     rows = [row for row in read_lens_table(real_data / "slacs" / "lenses.csv") if row.band == "F814W"]
     device = next(model.finder.parameters()).device
-    fits = {row.name[:5]: model.score(without_neighbours(row.load()).to(device)) for row in rows}
+    fits = {row.name[:5]: model.score(prepare(row.load()).masked.to(device)) for row in rows}
     for name, radius in published.items():
-        _, status, fits = fits[name]
+        _, status, fit = fits[name]
         assert status[0] == "ok", name
-        fitted = float(fits.features.estimate.parameters[0, 0].exp()) * 0.05
+        fitted = float(fit.features.estimate.lens.einstein_radius) * 0.05
         assert fitted == pytest.approx(radius, rel=0.06 if name == "J0959" else 0.05), name

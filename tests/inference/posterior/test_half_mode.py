@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy import stats
 from scipy.integrate import quad
 
 from inference.commands import posterior
+from inference.forecast import Results
 from inference.likelihoods.models import LOG_M_HM
 from inference.likelihoods.rate_factor import Measured, RateFactor
 from inference.likelihoods.survey import Survey
@@ -16,6 +18,7 @@ from inference.posterior.half_mode import Posterior
 from sensitivity.maps.map import Exposure, SensitivityMap
 from sensitivity.pseudo_mass import PseudoMassFunction, population_counts
 from simlens import InputError, MassFunction
+from simlens.observing.identity import identity
 from simlens.runtime.tables import read_table
 
 AREA = 100 * 0.05**2 / (4 * np.pi)
@@ -189,3 +192,75 @@ def test_inputs_that_do_not_fit_together_are_refused(tmp_path, keys, cause):
     with pytest.raises(InputError, match=cause):
         posterior(**write_inputs(tmp_path, **keys))
     assert not (tmp_path / "out").exists()
+
+
+def test_without_a_population_term_no_limit_is_quoted_and_the_message_says_what_to_run(tmp_path, caplog):
+    inputs = write_inputs(tmp_path, MASS2TE=3e15) | {"f_sub": 0.01}
+    (tmp_path / "excess.csv").write_text("experiment,log_m_hm,excess,excess_error\nmass_function,,1.4,0.01\n")
+    paths = posterior(**inputs), posterior(**inputs | {"out": tmp_path / "with"}, excess=tmp_path / "excess.csv")
+    bare, whole = (json.loads(path.with_name("summary.json").read_text()) for path in paths)
+    assert bare["information_nat"] > 0.5 and whole["log_m_hm_90"][0] > 9
+    assert bare["log_m_hm_90"] is bare["thermal_relic_kev_90"] is whole["without_population"]["log_m_hm_90"] is None
+    assert "Run `simlens excess`" in caplog.text
+    assert [str(Posterior.load(path)) for path in paths] == [bare["message"], whole["message"]]
+
+
+def test_a_posterior_survives_its_files_and_ignores_anothers_joint(tmp_path):
+    free, other = (Posterior(survey(found).log_likelihood()) for found in ([1, 0, 0], [1, 1, 1]))
+    free.save(tmp_path / "posterior.csv")
+    np.testing.assert_allclose(Posterior.load(tmp_path / "posterior.csv").joint_density, free.joint_density, atol=1e-12)
+    Posterior(other.joint[:, 20:21]).save(tmp_path / "posterior.csv")
+    assert Posterior.load(tmp_path / "posterior.csv").joint.shape[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "detections"),
+    [
+        ({}, "a,V,,psf_not_validated\na,I,true,ok\n", 1),
+        ({"BAND": "V"}, "a,I,true,ok\na,V,false,ok\n", 0),
+        ({"BAND": "V"}, "a,I,false,ok\na,V,true,ok\n", 1),
+    ],
+)
+def test_a_lens_speaks_through_the_band_of_its_map_or_else_a_usable_one(tmp_path, header, rows, detections):
+    path = posterior(**write_inputs(tmp_path, "name,band,detected,status\n" + rows, **header))
+    summary = json.loads(path.with_name("summary.json").read_text())
+    assert (summary["lenses"], summary["detections"]) == (1, detections)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "joins"),
+    [
+        (identity("mock", 0.3, 1.2, b"a"), True),
+        (identity("mock", 0.3, 1.2, b"other"), False),
+        (identity("image", 0.3, 1.2, b"exported"), True),
+        (identity("image", 0.3, 1.3, b"exported"), False),
+        ("", True),
+    ],
+)
+def test_other_lenses_of_the_same_names_are_refused(tmp_path, verdict, joins):
+    inputs = write_inputs(
+        tmp_path, f"name,detected,identity\na,false,{verdict}\n", IDENTITY=identity("mock", 0.3, 1.2, b"a")
+    )
+    with nullcontext() if joins else pytest.raises(InputError, match="different lenses"):
+        assert column(posterior(**inputs), "density").size == 101
+
+
+def test_one_image_under_two_names_counts_once(tmp_path):
+    same, other = (identity("image", 0.3, 1.2, pixels) for pixels in (b"a", b"c"))
+    path = posterior(
+        **write_inputs(tmp_path, f"name,detected,identity\na,true,{same}\nb,true,{same}\nc,false,{other}\n")
+    )
+    summary = json.loads(path.with_name("summary.json").read_text())
+    assert (summary["lenses"], summary["detections"]) == (2, 1)
+    assert summary["left_out"] == {"B": "it repeats the image of A"}
+
+
+def test_a_users_mass_function_sets_the_counts_and_must_be_that_of_the_excess(tmp_path):
+    def sharp(mass, half_mode_mass):
+        return mass**-2.0 * np.exp(-half_mode_mass / mass)
+
+    inputs = write_inputs(tmp_path, "name,detected\na,false\n") | {"f_sub": 0.01, "mass_function": sharp}
+    cold, warm = (0.01 * AREA * 1e14 / np.log(1e5) * 1e-9 * count for count in (0.99, np.exp(-0.01) - np.exp(-1)))
+    assert column(posterior(**inputs), "log_odds_vs_cdm")[60] == pytest.approx(cold - warm, rel=1e-4)
+    with pytest.raises(InputError, match="another mass function"):
+        posterior(**inputs, excess=Results.shipped("m1").excess)

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.integrate import quad
 
+from detector.detection_table import MeasuredHalo, Verdict, Verdicts
 from inference.commands import posterior
-from inference.posterior.power_law import SLOPES, Subhalo, abundance
-from sensitivity.maps.map import SensitivityMap, save_maps
+from inference.posterior.power_law import SLOPES, PowerLawPosterior, Subhalo, abundance, infer_power_law
+from sensitivity.maps.file import save_maps
+from sensitivity.maps.map import SensitivityMap
 from simlens import InputError
 
 HEADER = "name,detected,log_subhalo_mass,log_subhalo_mass_error,x_pixel,y_pixel,lens_x_pixel,lens_y_pixel\n"
@@ -37,17 +39,46 @@ def test_nothing_is_expected_where_the_map_lies_above_the_heaviest():
     assert not abundance(5e9, 4e9).any()
 
 
+def detectable(distance):
+    """[slopes] per unit dark mass and f, by quadrature over the line of sight, for a map at 1e9 M☉."""
+    depth = np.linspace(0, np.arccos(distance / 100), 2001)
+    return np.trapezoid(abundance(1e9 / np.cos(depth), 4e10), depth) / depth[-1]
+
+
 def test_the_density_of_measured_masses_integrates_to_the_expected_count():
-    masses = np.geomspace(1e6, 5e10, 300)
-    rates = [Subhalo(mass, 0.03 * mass, 1.2, 1e9, 1).rate(4e10) for mass in masses]
-    np.testing.assert_allclose(np.trapezoid(rates, masses, axis=0), abundance(1e9, 4e10), rtol=0.02)
+    pixels = 24
+    log_mass = np.full((61, 61), np.inf)
+    log_mass[30, 30 + pixels] = 9
+    one = SensitivityMap("a", log_mass, 0.05, 1, 1e12, {"MASSDARK": 1.0, "AREA": 0.05**2})
+    mu = infer_power_law([Verdict("a", "ok", False)], [one]).expected
+    masses = np.geomspace(8e8, 5e10, 150)
+    rates = [Subhalo(mass, 0.03 * mass, 0.05 * pixels, 1e9, 1).rate(4e10) for mass in masses]
+    np.testing.assert_allclose(np.trapezoid(rates, masses, axis=0) / mu, 1, rtol=0.02)
+    np.testing.assert_allclose(mu, detectable(0.05 * pixels), rtol=0.01)
+
+
+def test_the_posterior_survives_its_file(tmp_path):
+    summary = infer(tmp_path, "a,true,9.5,0.02,30,20,20,20\nb,false\n")
+    loaded = PowerLawPosterior.load(tmp_path / "out" / "posterior.csv")
+    assert (str(loaded), loaded.lenses, loaded.detections) == (summary["message"], 2, 1)
+    assert loaded.log_evidence("uniform") == pytest.approx(summary["uniform"]["log_evidence"])
+
+
+def test_the_pseudo_jaffe_mass_counts_even_where_another_profile_won(tmp_path):
+    header = HEADER.replace(
+        "name,detected,", "name,detected,log_subhalo_mass_pseudo_jaffe,log_subhalo_mass_pseudo_jaffe_error,"
+    )
+    (tmp_path / "found.csv").write_text(header + "a,true,9.5,0.02,10.9,0.2,30,20,20,20\n")
+    verdicts = Verdicts.load(tmp_path / "found.csv")
+    verdicts.save(tmp_path / "again.csv")
+    assert verdicts[0].halo == Verdicts.load(tmp_path / "again.csv")[0].halo == MeasuredHalo(9.5, 0.02, 20, 20)
 
 
 @pytest.mark.parametrize(("row", "count"), [("a,false\n", 0), ("a,true,9.5,0.02,30,20,20,20\n", 1)])
 def test_the_posterior_on_f_is_a_gamma_distribution(tmp_path, row, count):
     summary = infer(tmp_path, row + "b,false\n")
-    expected = 2e11 * abundance(1e9, 4e10)[95]
-    assert summary["expected_per_unit_f_at_1.9"] == pytest.approx(expected)
+    expected = 2e11 * detectable(0.8)[95]
+    assert summary["expected_per_unit_f_at_1.9"] == pytest.approx(expected, rel=0.005)
     # The slope's spread of 0.1 widens it a little.
     np.testing.assert_allclose(
         summary["gaussian"]["f"][:3], stats.gamma(count + 0.5, scale=1 / expected).ppf([0.16, 0.5, 0.84]), rtol=0.15
@@ -62,7 +93,7 @@ def test_the_posterior_on_f_is_a_gamma_distribution(tmp_path, row, count):
     [
         ("a,false\n", {"header": {"MASSDARK": 1e11, "MASSDEF": "NFW M_max"}}, "pseudo-Jaffe"),
         ("a,false\n", {"header": {}}, "no dark mass"),
-        ("a,true\n", {}, "row 2.*log_subhalo_mass"),
+        ("a,true\n", {}, "in a needs log_subhalo_mass"),
         ("a,true,9.9,0.02,30,20,20,20\n", {"heaviest": 4e9}, "heavier than"),
         ("a,false\n", {"f_sub": 0.01}, "takes no f_sub"),
     ],

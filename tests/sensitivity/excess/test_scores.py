@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 
 from inference.coverage import HeldOut
-from inference.forecast import Results, forecast
+from inference.likelihoods.scores import ScoreLikelihood
 from inference.likelihoods.survey import Survey
-from sensitivity.excess.measurement import Excess
 from sensitivity.excess.scores import ScoreModel
-from sensitivity.maps.map import Exposure, read_maps
-from simlens import MassFunction
-from simlens.runtime.tables import read_table
+from sensitivity.maps.map import Exposure
 from tests.sensitivity.oracles import Oracle, oracle_sample, run_experiments, true_map
 
 
@@ -25,14 +22,16 @@ def held_out():
 
 
 def test_the_score_model_predicts_unseen_trials_and_sums_to_one(held_out, tmp_path):
-    held_out.terms["score_model"].save(tmp_path / "model.json")
+    held_out.terms["score_model"].model.save(tmp_path / "model.json")
     model, exposure = ScoreModel.load(tmp_path / "model.json"), held_out.exposure
     scores = np.append(model.edges[0] - 1, model.edges + 1e-9)
     for log_m_hm, index in ((None, 0), (10, 81)):
         trials = held_out.trials[log_m_hm]
         chances = np.exp(
             [
-                Survey(exposure, np.zeros(3, bool), np.full(3, score)).contributions(0.01, model, [index])[0]
+                ScoreLikelihood(model).of_each_lens(
+                    Survey(exposure, np.zeros(3, bool), np.full(3, score)), 0.01, [index]
+                )[0]
                 for score in scores
             ]
         )
@@ -52,15 +51,3 @@ def test_intervals_from_held_out_trials_cover_the_truth(held_out, term):
     covered, information = held_out.coverage(term, 0.01, 300, 80)
     assert covered == pytest.approx(0.9, abs=0.1)
     assert information > 0.05
-
-
-@pytest.mark.parametrize(("instrument", "model"), [("hst_acs", "m2"), ("euclid_vis", "euclid_m2")])
-def test_a_forecast_scales_the_measured_counts(tmp_path, instrument, model):
-    rows = read_table(forecast(instrument=instrument, lenses=1000, out=tmp_path), ["lenses", "detections"])
-    results = Results.shipped(model)
-    cold = Excess.load(results.excess).cold
-    assert [row.number("lenses") for row in rows] == [10, 30, 100, 300, 1000]
-    assert rows[-1].number("detections") == pytest.approx(10 * cold.detected, abs=30 * cold.detected_error)
-    assert rows[-1].number("information_nat_f_sub_known") > rows[0].number("information_nat_f_sub_known")
-    mu = Exposure.of(read_maps(results.sensitivity)).expected([MassFunction()])
-    assert -np.expm1(-mu).sum() == pytest.approx(cold.expected, rel=0.01)

@@ -1,0 +1,94 @@
+"""The one preparation of a raw cutout, which every command and every detector shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detector.prepare.neighbours import Surroundings
+from detector.prepare.pixels import Pixels
+from simlens.lens_table import LensRow
+from simlens.observing.identity import identity
+from simlens.observing.observation import Observation
+from simlens.runtime.devices import full_precision, map_chunks
+from simlens.runtime.errors import InputError
+
+Place = tuple[float, float]
+"""x and y in pixels from the middle of the image."""
+_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What is known of a lens beforehand."""
+
+    einstein_radius: float | None = None
+    """Arcsec."""
+    centre: Place | None = None
+    satellite: Place | None = None
+    neighbours: tuple[Place, ...] = ()
+    """Further compact galaxies."""
+
+
+@dataclass(frozen=True)
+class PreparedCutouts:
+    """A batch of images, with the light that does not belong to the lensed source picked out."""
+
+    observation: Observation
+    """As it was given."""
+    foreign: Tensor
+    """[B, H, W] true on neighbours, satellites and other sources' arcs."""
+    surroundings: Sequence[Surroundings] = ()
+
+    @property
+    def masked(self) -> Observation:
+        return replace(self.observation, mask=self.observation.mask | self.foreign)
+
+
+def load_row(row: LensRow) -> tuple[Observation, Hints]:
+    """The image of a lens table's row, and what the row says about it."""
+    observation = row.load()
+    height, width = observation.image.shape[1:]
+
+    def from_middle(pixel: Place | None) -> Place | None:
+        if pixel is not None and not (0 <= pixel[0] < width and 0 <= pixel[1] < height):
+            raise InputError(f"{row.where}: the pixel ({pixel[0]:g}, {pixel[1]:g}) is outside the image.")
+        return pixel and (pixel[0] - (width - 1) / 2, pixel[1] - (height - 1) / 2)
+
+    return observation, Hints(row.einstein_radius, from_middle(row.lens_pixel), from_middle(row.satellite_pixel))
+
+
+def identity_of(cutout: Observation) -> str:
+    """Of a batch of one: see `simlens.observing.identity`."""
+    return identity("image", float(cutout.z_lens), float(cutout.z_source), cutout.image.cpu().numpy().tobytes())
+
+
+@full_precision()
+def prepare(observation: Observation, hints: Sequence[Hints] | None = None) -> PreparedCutouts:
+    """Find the foreign light in each image. The work is done on the host, so every device gets the same masks."""
+    hints, host = hints or [Hints()] * len(observation), observation.to("cpu")
+
+    def of_chunk(rows: list[int]) -> list[Surroundings]:
+        pixels = Pixels.of(host[rows])
+        return [_surroundings(pixels[place], hints[row]) for place, row in enumerate(rows)]
+
+    kinds = (np.flatnonzero(host.has_lens_light.numpy() == kind).tolist() for kind in (False, True))
+    chunks = [rows[start : start + _CHUNK] for rows in kinds for start in range(0, len(rows), _CHUNK)]
+    results = zip(chunks, map_chunks(of_chunk, chunks, host.image.device), strict=True)
+    found = {row: one for rows, some in results for row, one in zip(rows, some, strict=True)}
+    surroundings = [found[row] for row in range(len(host))]
+    masks = np.stack([one.mask for one in surroundings])
+    margins = [((side - kept) // 2,) * 2 for side, kept in zip(host.mask.shape, masks.shape, strict=True)]
+    foreign = torch.from_numpy(np.pad(masks, margins)).to(observation.mask.device)
+    return PreparedCutouts(observation, foreign, surroundings)
+
+
+def _surroundings(pixels: Pixels, hints: Hints) -> Surroundings:
+    if hints.centre is not None:
+        pixels = replace(pixels, centre=pixels.centre.new_tensor([hints.centre]))
+    found = Surroundings.of(pixels, hints.einstein_radius and hints.einstein_radius / float(pixels.pixel_scale))
+    for place in filter(None, (hints.satellite, *hints.neighbours)):
+        found = found.with_neighbour(pixels, place)
+    return found
