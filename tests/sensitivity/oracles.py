@@ -41,6 +41,16 @@ class Oracle(Detector):
         raise AssertionError("OracleSample answers from the truth")
 
 
+class PredictingOracle(Oracle):
+    """Its prediction has the right shape but is a factor of two too hopeful."""
+
+    host = None
+
+    def predict(self, smooth, x, y, mass, scale):
+        radius = np.hypot(x - self.host.x, y - self.host.y) / self.host.einstein_radius
+        return 14 * (np.pi * self.host.critical_density * mass[:, None] / 10 ** true_threshold(radius)) ** 0.6
+
+
 class OracleSample(LensSample):
     def judge(self, detector, scene, seeds, fresh_noise=False):
         detector.calls += len(scene)
