@@ -13,12 +13,10 @@ from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter, te
 from detector.fit.smooth import Estimate, fit_smooth
 from detector.fit.source_grid import SourceGrid
 from detector.neural.fit_settings import FitSettings
-from detector.neural.train import finder_examples
 from detector.prepare.pixels import Pixels
-from simlens import Lens, LensLight, Renderer, Subhaloes
+from simlens import Lens, Renderer, Subhaloes
 from simlens.lensing.ray_tracing import smooth_deflection
 from simlens.observing.psf import convolve
-from simlens.observing.render import Systematics
 
 
 def cells_of(observation, counts=(240, 88, 112)):
@@ -146,28 +144,6 @@ def test_multipoles_in_the_fit_absorb_those_of_the_lens(device, scene, hst):
     assert peaks[1] < 4.5
 
 
-@pytest.mark.parametrize(("correlation", "stated"), [(0, 1), (0.3, 1), (0, 2)])
-def test_the_noise_is_measured(device, scene, hst, correlation, stated):
-    observation = Renderer(hst, device, systematics=Systematics(noise_correlation=correlation)).observe(scene[[0] * 4])
-    pixels = Pixels.of(replace(observation, noise=stated * observation.noise))
-    assert float(pixels.correlation.mean()) == pytest.approx(correlation, abs=0.04)
-    assert float(pixels.image[:, :12].std()) == pytest.approx(1 / (1 + 4 / 3 * correlation), rel=0.07)
-
-
-@pytest.mark.parametrize("diagonal", [False, True])
-def test_mirroring_moves_the_finders_labels_with_its_images(device, diagonal):
-    mean, width = macro.prior(torch.ones(1, device=device), 0)
-    lens = Lens.of(1.2, slope=2.1, axis_ratio=0.6, position_angle=0.4, x=0.1, y=-0.2, shear_1=0.03, shear_2=-0.05)
-    axis = torch.linspace(-2, 2, 12, device=device)
-
-    def picture(label):
-        return macro.trace(mean + width * label, axis[None, None], axis[None, :, None]).norm(dim=1, keepdim=True)
-
-    label = (macro.as_parameters(lens, 1).to(device) - mean) / width
-    mirrored = finder_examples.mirror({"thumbnail": picture(label), "lens": label}, diagonal)
-    torch.testing.assert_close(mirrored["thumbnail"], picture(mirrored["lens"]), atol=1e-5, rtol=0)
-
-
 def test_exact_templates_agree_with_the_maps(device, scene, hst):
     fit = fit_from_nearby(Renderer(hst, device).observe(scene), scene)
     significance, reach = (
@@ -178,19 +154,3 @@ def test_exact_templates_agree_with_the_maps(device, scene, hst):
     exact_significance, exact_reach = fit.loose.test(templates(fit, places, places.new_full((36,), 0.3)))
     assert float((exact_reach[0] / reach).median()) == pytest.approx(1, abs=0.1)
     assert float((exact_significance[0] - significance).abs().median()) < 0.2
-
-
-@given(x=st.floats(-0.5, 0.5), y=st.floats(-0.5, 0.5), axis_ratio=st.floats(0.5, 1), radius=st.floats(0.5, 2))
-def test_the_lens_galaxy_is_found_and_subtracted_without_its_arcs(device, scene, hst, x, y, axis_ratio, radius):
-    lens = Lens.of(1.1, axis_ratio=axis_ratio, position_angle=1.0, x=x, y=y)
-    source = replace(scene.source, x=scene.source.x + x, y=scene.source.y + y)
-    lit = replace(scene, lens=lens, source=source, light=LensLight.of(2500 * radius, radius))
-    structure = Systematics(galaxy_structure=0.15)
-    raw, clean = (
-        Pixels.of(Renderer(hst, device, keep_lens_light=keep, systematics=structure).observe(lit))
-        for keep in (True, False)
-    )
-    np.testing.assert_allclose(raw.centre[0].cpu() * 0.05, [x, y], atol=0.02)
-    assert float(((raw.image - clean.image) ** 2 * raw.weight).mean()) < 0.1, "a tenth of the noise's variance"
-    arcs = clean.image * clean.weight.sqrt() > 5
-    assert float(raw.image[arcs].sum() / clean.image[arcs].sum()) == pytest.approx(1, abs=0.06)

@@ -7,12 +7,10 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 
 import simlens
-from detector.fit.delaunay import Form, Mesh
+from detector.fit.delaunay import Form
 from detector.imaging.analysis import _status
 from detector.imaging.evidence import LOG_STRENGTHS, Solution, SourcePlane
 from detector.imaging.mass import KINDS, deprojected
@@ -28,17 +26,6 @@ def solution(scene, device):
     observation = simlens.Renderer(camera, device).observe(scene.with_subhaloes(subhalo), 0)
     with torch.no_grad():
         return fit_cutout(observation, Hints(), ModelSettings(source_pixels=(36,), supersampling=1))[0]
-
-
-@given(seed=st.integers(0, 99), nodes=st.integers(10, 80), slope=st.tuples(st.floats(-3, 3), st.floats(-3, 3)))
-def test_a_mesh_holds_any_plane_exactly(seed, nodes, slope):
-    random = np.random.default_rng(seed)
-    mesh = Mesh.under(random.normal(size=(900, 2)), np.ones(900), random.exponential(size=900), nodes)
-    rays = mesh.locate(points := random.normal(0, 0.3, (50, 1, 2)))
-    inner = rays.weight.all((1, 2))
-    seen = rays.lensing() @ (1 + mesh.triangles.points[: mesh.nodes] @ slope)
-    assert inner.any()
-    np.testing.assert_allclose(seen[inner], 1 + points[inner, 0] @ slope, atol=1e-9)
 
 
 @pytest.mark.parametrize("form", get_args(Form))

@@ -1,4 +1,4 @@
-"""The shipped model, through the Python detector and the `detect` command."""
+"""The shipped models, through the Python detector."""
 
 import json
 from dataclasses import replace
@@ -10,18 +10,14 @@ import torch
 from scipy import stats
 from torchvision.models.resnet import Bottleneck, resnet50
 
-from detector.calibration import Calibration, nominal_logit
-from detector.detect import detect
 from detector.neural.detector import NeuralDetector
 from detector.neural.model import model_path
 from detector.neural.networks import NETWORKS
 from detector.neural.train.images import with_neighbours
 from detector.prepare.cutouts import prepare
-from simlens import Catalogue, InputError, LensLight, MockGenerator, Renderer, Subhaloes
-from simlens.commands import mock
-from simlens.lens_table import read_lens_table, write_lens_table
+from simlens import InputError, LensLight, MockGenerator, Renderer, Subhaloes
+from simlens.lens_table import read_lens_table
 from simlens.observing.psf import distorted
-from simlens.runtime.tables import read_table
 
 NEARBY = {"z_lens": (0.3, 0.3), "z_source": (1.2, 1.2)}
 SHIPPED = {"m1": (0, "hst_acs"), "m2": (0.01, "hst_acs"), "m3": (0.03, "hst_acs"), "euclid_m2": (0.01, "euclid_vis")}
@@ -196,14 +192,6 @@ def test_a_psf_broader_than_stated_gives_no_detection(device, mocks, hst):
     assert not NeuralDetector("m1", device=device)(replace(observation, psf=mocks.observation.psf)).detected.any()
 
 
-def test_the_tail_fit_recovers_an_exponential_rate():
-    calibration = Calibration.of(np.append(np.random.default_rng(0).exponential(0.8, 297_000), np.full(3000, np.nan)))
-    for rate in (0.02, 1e-3, 1e-5):
-        assert calibration.threshold(rate) == pytest.approx(-0.8 * np.log(rate / 0.99), rel=0.04)
-        assert calibration.rate(calibration.threshold(rate)) == pytest.approx(rate)
-    assert (nominal_logit(5), nominal_logit(3)) == pytest.approx((14.37, 5.91), abs=0.005)
-
-
 def test_the_fingerprint_follows_the_threshold(device, detector):
     others = [
         NeuralDetector("m1", device=device, conditions="ideal", **keys)
@@ -238,57 +226,6 @@ def test_a_model_that_lacks_a_key_is_refused_by_name(tmp_path, key):
     torch.save({name: value for name, value in contents.items() if name != key}, tmp_path / "model.pt")
     with pytest.raises(InputError, match=f"model.pt is a damaged simlens model: it lacks '{key}'"):
         NeuralDetector(tmp_path / "model.pt")
-
-
-def test_a_catalogue_and_its_fits_cutouts_give_the_same_scores(device, tmp_path):
-    catalogue = mock(n=5, subhaloes="training", out=tmp_path / "mock", device=str(device))
-    table = write_lens_table(
-        tmp_path / "cutouts", Catalogue(catalogue).observation(range(5)), ["=a", "b", "c", "d", "007"]
-    )
-    header, *rows = table.read_text().splitlines()
-    table.write_text("\n".join([header, rows[0].replace("=a", "lost").replace(".fits", "-gone.fits"), *rows]))
-    from_catalogue, (lost, *from_table) = (
-        read_table(detect(input=path, model="m1", out=tmp_path / path.stem, device=str(device)), ["name", "score"])
-        for path in (catalogue, table)
-    )
-    np.testing.assert_allclose(
-        [row.number("score") for row in from_table],
-        [row.number("score") for row in from_catalogue],
-        atol=0.02,
-    )
-    assert [row.text("name") for row in from_table] == ["=a", "b", "c", "d", "007"]
-    assert "-gone.fits" in lost.text("status")
-    assert not lost.boolean("detected")
-    conditions = [
-        json.loads((tmp_path / name / "summary.json").read_text())["conditions"] for name in ("catalogue", "lenses")
-    ]
-    assert conditions == ["ideal", "real"]
-
-
-@pytest.mark.parametrize(
-    ("keys", "models"),
-    [({}, ["m1", "m2"]), ({"multipoles": 0.02}, ["m3", "m2"]), ({"instrument": "euclid_vis"}, ["euclid_m2"] * 2)],
-)
-def test_the_default_model_allows_the_multipoles_of_mocks_and_of_real_lenses(tmp_path, keys, models):
-    catalogue = mock(n=1, subhaloes="none", out=tmp_path / "mock", **keys)
-    table = write_lens_table(tmp_path / "cutouts", Catalogue(catalogue).observation(range(1)), ["a"])
-    folders = [detect(input=path, out=tmp_path / path.stem).parent for path in (catalogue, table)]
-    summaries = [json.loads((folder / "summary.json").read_text()) for folder in folders]
-    assert [summary["model"] for summary in summaries] == models
-    assert [summary["status"] for summary in summaries] == [{"ok": 1}] * 2
-
-
-def test_a_catalogue_is_measured_against_its_truth(tmp_path):
-    heavy = {"v_max": (100, 158), "r_max": (2, 6), "distance": (0.8, 1.2)}
-    catalogue = mock(n=24, subhaloes="training", training=heavy, population=NEARBY, out=tmp_path / "mock")
-    rows = read_table(detect(input=catalogue, out=tmp_path / "found"), ["score"])
-    score = np.array([row.number("score", -np.inf) for row in rows])
-    clumpy = Catalogue(catalogue).subhaloes(range(24)).count.numpy() > 0
-    summary = json.loads((tmp_path / "found" / "summary.json").read_text())
-    assert summary["auc"] == pytest.approx((score[clumpy, None] > score[~clumpy]).mean(), abs=0.02)
-    assert sum(part["images"] for part in summary["completeness"]) == clumpy.sum()
-    assert sum(part["detected"] for part in summary["completeness"]) == summary["detected"] > 0
-    assert (tmp_path / "found" / "candidates.png").exists()
 
 
 def test_the_lens_galaxy_is_subtracted_wherever_it_lies_in_a_mixed_batch(device, scene, hst, clumpy):

@@ -1,10 +1,11 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from astropy.io import fits
 
-from simlens.observing.instrument import load_instrument, nearest_preset
-from simlens.runtime.errors import InputError
+from simlens import InputError, MockGenerator, load_instrument
+from simlens.observing.instrument import nearest_preset
 from tests.simlens.observing.test_psf_file import assert_is_gaussian, gaussian
 
 OPTICS = "{diameter: 2.4, obscuration: 0.33, wavelength: 0.8, blur: 0.045}"
@@ -62,3 +63,34 @@ def test_a_psf_file_is_binned_and_centred(tmp_path):
 def test_nearest_preset(hst):
     nearest = [nearest_preset(replace(hst, pixel_scale=scale)) for scale in (0.03, 0.07, 0.08, 0.2)]
     assert nearest == ["hst_acs", "hst_acs", "euclid_vis", "euclid_vis"]
+
+
+CAMERA_FILE = (
+    "pixel_scale: 0.04\nsize: [40, 61]\nexposure: 1e3\nzero_point: 26\nsky: 22\nread_noise: 4\npsf: psf.fits\n"
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_instrument(device, tmp_path, encoding):
+    fits.writeto(tmp_path / "psf.fits", np.full((3, 3), 7, ">f4"))
+    (tmp_path / "camera.yaml").write_text(CAMERA_FILE, encoding=encoding, newline="\r\n")
+    observation = MockGenerator(instrument=tmp_path / "camera.yaml", device=device)(1).observation
+    assert observation.image.shape == (1, 40, 61)
+    np.testing.assert_allclose(observation.psf.cpu(), np.full((1, 3, 3), 1 / 9), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CAMERA_FILE + "exposur: 5\n", "exposur: no such key"),
+        (CAMERA_FILE.replace("0.04", "0,04"), "pixel_scale"),
+        (CAMERA_FILE.replace("sky: 22\n", ""), "sky"),
+        (CAMERA_FILE.replace("40, 61", "40, 99999"), "size"),
+        ("a: [", "YAML"),
+        ("", "key: value"),
+    ],
+)
+def test_a_faulty_instrument_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "camera.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_instrument(tmp_path / "camera.yaml")

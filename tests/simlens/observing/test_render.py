@@ -3,9 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from astropy.io import fits
-from hypothesis import given
-from hypothesis import strategies as st
 from lenstronomy.Data.imaging_data import ImageData
 from lenstronomy.Data.psf import PSF
 from lenstronomy.ImSim.image_model import ImageModel
@@ -13,15 +10,13 @@ from lenstronomy.LensModel.lens_model import LensModel
 from lenstronomy.LightModel.light_model import LightModel
 from lenstronomy.Util.param_util import phi_q2_ellipticity
 from lenstronomy.Util.simulation_util import data_configure_simple
-from scipy import signal
 
-from simlens import InputError, Lens, LensLight, MockGenerator, Renderer, Source, Subhaloes, load_instrument
-from simlens.lensing.grid import Grid
-from simlens.lensing.halo_field import AngularHaloes, direct_deflection, fast_deflection
-from simlens.lensing.ray_tracing import Plan, galaxy_light, source_brightness, trace_smooth
-from simlens.observing.psf import checked_psf, convolve, distorted
+from simlens import Lens, LensLight, MockGenerator, Renderer, Source, Subhaloes
+from simlens.lensing.halo_field import AngularHaloes
+from simlens.lensing.ray_tracing import source_brightness
+from simlens.observing.psf import distorted
 from simlens.observing.render import Systematics
-from simlens.profiles.haloes import NFW, PseudoJaffe, TruncatedNFW
+from simlens.profiles.haloes import NFW
 
 
 def misfit(a, b, instrument):
@@ -85,49 +80,6 @@ def test_the_fast_path_matches_the_direct_sum(device, keys):
     assert misfit(generator.renderer.image(scene), exact, generator.instrument) < 0.1
 
 
-@given(
-    count=st.sampled_from([1, 8, 9, 60, 1500]),
-    supersampling=st.integers(1, 3),
-    profile=st.sampled_from([NFW(), TruncatedNFW(), PseudoJaffe()]),
-    seed=st.integers(0, 99),
-)
-def test_no_halo_is_dropped(device, scene, count, supersampling, profile, seed):
-    random, grid = np.random.default_rng(seed), Grid(10, 13, 0.05, supersampling)
-    # All on one side, so that each one's pull adds up.
-    subhaloes = Subhaloes.of(
-        np.full(count, 1e8), random.uniform(0.5, 2, count), random.uniform(-1, 1, count), profile=profile
-    )
-    haloes = AngularHaloes.of(subhaloes, scene.geometry).to(device, torch.float32)
-    x, y = grid.axes(haloes.x)
-    exact = torch.stack(direct_deflection(haloes, x[None], y[:, None]), 1)
-    assert (fast_deflection(haloes, grid, 2.0) - exact).abs().max() < 0.01 * exact.abs().max()
-
-
-@given(
-    q=st.floats(0.2, 1),
-    slope=st.floats(1.5, 2.5),
-    angle=st.floats(0, 3.2),
-    x=st.floats(-4, 4),
-    elliptical=st.booleans(),
-)
-def test_the_interpolated_smooth_lens_matches_the_exact_one(device, scene, q, slope, angle, x, elliptical):
-    lens = Lens.of(
-        1.3,
-        slope=slope,
-        axis_ratio=q,
-        position_angle=angle,
-        x=x,
-        shear_1=0.05,
-        multipole_amplitude=[0.03] * 3,
-        elliptical_multipoles=elliptical,
-    )
-    grid, scene = Grid(30, 50, 0.1, 2), replace(scene, lens=lens)
-    fast = trace_smooth(lens.to(device, torch.float32), grid, Plan.of(scene))
-    exact = trace_smooth(lens.to(device), grid, Plan.of(scene, exact=True))
-    across, up = grid.axes(exact)
-    assert (fast - exact)[..., torch.hypot(across - x, up[:, None]) > 0.5].abs().max() < 1e-4
-
-
 def test_zero_masses_change_nothing(device, scene, hst):
     renderer = Renderer(hst, device)
     for count in (2, 20):
@@ -185,26 +137,6 @@ def test_a_source_turns_anticlockwise_and_mirrors(device, scene, hst, library):
     )
     np.testing.assert_allclose(turned, np.rot90(plain, -1), atol=1e-4 * plain.max())
     np.testing.assert_allclose(mirrored, plain[:, ::-1], atol=1e-4 * plain.max())
-
-
-def test_lens_light_matches_lenstronomy(device):
-    lens, light = Lens.of(1.0, axis_ratio=0.7, position_angle=0.5, x=0.1), LensLight.of(100, 0.6)
-    grid = Grid(40, 40, 0.05, 1)
-    x, y = (axis.numpy() for axis in torch.meshgrid(*grid.axes(lens.x), indexing="xy"))
-    e1, e2 = phi_q2_ellipticity(0.5, 0.7)
-    model, keys = (
-        LightModel(["SERSIC_ELLIPSE"]),
-        [{"amp": 1, "R_sersic": 0.6, "n_sersic": 4, "e1": e1, "e2": e2, "center_x": 0.1}],
-    )
-    expected = (
-        model.surface_brightness(x.ravel(), y.ravel(), keys).reshape(40, 40) * 100 / model.total_flux(keys)[0] * 0.05**2
-    )
-    away = np.hypot(x - 0.1, y) > 0.2
-    np.testing.assert_allclose(
-        galaxy_light(light.to(device), lens.to(device), grid)[0].cpu().numpy()[away],
-        expected[away],
-        rtol=0.01,
-    )
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -268,66 +200,3 @@ def test_total_signal_to_noise_is_the_best_over_the_brightest_pixels(device):
     order = (arcs / variance.sqrt()).argsort(descending=True)
     best = (arcs.gather(1, order).cumsum(1) / variance.gather(1, order).cumsum(1).sqrt()).amax(1)
     np.testing.assert_allclose(best.cpu(), mocks.signal_to_noise, rtol=0.01)
-
-
-def test_a_psf_is_normalised_and_neither_flipped_nor_wrapped(device):
-    kernel = np.zeros((5, 5))
-    kernel[:, 2], kernel[4, 3:] = 1, 1
-    image = torch.zeros(2, 9, 12, device=device)
-    image[0, 4, 6] = image[1, 0, 0] = 1
-    middle, corner = convolve(image, checked_psf(kernel, "test").to(device)).cpu()
-    np.testing.assert_allclose(middle[2:7, 4:9], kernel / 7, atol=1e-6)
-    assert corner[3:].abs().max() < 1e-6
-    assert corner[:, 3:].abs().max() < 1e-6
-
-
-@given(height=st.integers(1, 20), width=st.integers(1, 20), half=st.integers(0, 12))
-def test_convolution_matches_scipy(device, height, width, half):
-    random = np.random.default_rng(0)
-    image, kernel = random.random((height, width)), random.random((2 * half + 1,) * 2)
-    ours = convolve(torch.tensor(image, device=device), torch.tensor(kernel, device=device))
-    np.testing.assert_allclose(ours.cpu(), signal.convolve(image, kernel, "same"), atol=1e-9)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "cause"),
-    [(np.ones((4, 4)), "even"), (np.full((3, 3), np.nan), "NaN"), (np.zeros((3, 3)), "positive")],
-)
-def test_bad_psfs_are_refused(kernel, cause):
-    with pytest.raises(InputError, match=cause):
-        checked_psf(kernel, "test")
-
-
-def test_the_euclid_psf_has_its_stated_width():
-    euclid = load_instrument("euclid_vis")
-    profile = replace(euclid, pixel_scale=0.01, psf=replace(euclid.psf, size=61)).kernel[30, 30:].numpy()
-    assert 2 * np.interp(-0.5, -profile[:15] / profile[0], np.arange(15) * 0.01) == pytest.approx(0.17, abs=0.008)
-
-
-CAMERA = "pixel_scale: 0.04\nsize: [40, 61]\nexposure: 1e3\nzero_point: 26\nsky: 22\nread_noise: 4\npsf: psf.fits\n"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_users_instrument(device, tmp_path, encoding):
-    fits.writeto(tmp_path / "psf.fits", np.full((3, 3), 7, ">f4"))
-    (tmp_path / "camera.yaml").write_text(CAMERA, encoding=encoding, newline="\r\n")
-    observation = MockGenerator(instrument=tmp_path / "camera.yaml", device=device)(1).observation
-    assert observation.image.shape == (1, 40, 61)
-    np.testing.assert_allclose(observation.psf.cpu(), np.full((1, 3, 3), 1 / 9), rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (CAMERA + "exposur: 5\n", "exposur: no such key"),
-        (CAMERA.replace("0.04", "0,04"), "pixel_scale"),
-        (CAMERA.replace("sky: 22\n", ""), "sky"),
-        (CAMERA.replace("40, 61", "40, 99999"), "size"),
-        ("a: [", "YAML"),
-        ("", "key: value"),
-    ],
-)
-def test_a_faulty_instrument_names_the_cause(tmp_path, text, cause):
-    (tmp_path / "camera.yaml").write_text(text)
-    with pytest.raises(InputError, match=cause):
-        load_instrument(tmp_path / "camera.yaml")

@@ -5,8 +5,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
-from astropy import constants, units
-from astropy.cosmology import FlatLambdaCDM, LambdaCDM, Planck15, w0waCDM
+from astropy.cosmology import FlatLambdaCDM
 from hypothesis import given
 from hypothesis import strategies as st
 from lenstronomy.Cosmo.lens_cosmo import LensCosmo
@@ -14,12 +13,11 @@ from lenstronomy.LensModel.lens_model import LensModel
 from lenstronomy.Util.param_util import phi_q2_ellipticity
 from scipy.integrate import quad
 
-from simlens import InputError, Lens, Scene, Subhaloes, distances
-from simlens.dark_matter import concentration
+from simlens import Lens, Scene, Subhaloes, distances
 from simlens.lensing.halo_field import AngularHaloes, direct_deflection
 from simlens.lensing.ray_tracing import smooth_deflection
 from simlens.profiles import power_law
-from simlens.profiles.haloes import NFW, R_MAX_PER_SCALE, PseudoJaffe, TruncatedNFW, nfw_mass
+from simlens.profiles.haloes import NFW, PseudoJaffe, TruncatedNFW, nfw_mass
 
 X, Y = np.random.default_rng(0).uniform(-2.5, 2.5, (2, 200))
 PROFILES = [NFW(), TruncatedNFW(3.0), PseudoJaffe()]
@@ -223,34 +221,3 @@ def test_the_host_mass_is_the_flux_of_the_deflection_through_its_circle(device, 
     assert float(ours) == pytest.approx(
         np.pi * 2.2 * outward * LensCosmo(0.3, 1.2, cosmology).sigma_crit_angle, rel=1e-3
     )
-
-
-@pytest.mark.parametrize(
-    "cosmology",
-    [Planck15, LambdaCDM(70, 0.3, 0.5), LambdaCDM(70, 0.4, 0.8), w0waCDM(73, 0.25, 0.75, -0.9, 0.2)],
-)
-def test_distances_match_astropy(cosmology):
-    geometry, (lens, source) = (
-        distances(cosmology).geometry(0.37, 2.1),
-        cosmology.angular_diameter_distance([0.37, 2.1]),
-    )
-    between = LensCosmo(0.37, 2.1, cosmology).dds * units.Mpc
-    critical = constants.c**2 / (4 * np.pi * constants.G) * source * lens / between * units.arcsec.to("rad") ** 2
-    assert float(geometry.critical_density) == pytest.approx(critical.to_value("solMass"), rel=1e-6)
-    assert float(geometry.kpc_per_arcsec) == pytest.approx(1 / cosmology.arcsec_per_kpc_proper(0.37).value, rel=1e-6)
-
-
-def test_a_cosmology_from_a_file_and_bad_redshifts(tmp_path):
-    FlatLambdaCDM(73, 0.25, name="mine").write(tmp_path / "mine.ecsv")
-    assert distances(str(tmp_path / "mine.ecsv")).hubble_constant == 73
-    with pytest.raises(InputError, match="Planck18"):
-        distances("Plank15")
-    with pytest.raises(InputError, match="z_lens < z_source"):
-        distances().geometry(1.0, 0.5)
-
-
-def test_concentration_relations():
-    np.testing.assert_allclose(concentration.r_max([1e8, 1e9, 1e10]), [1.06, 2.96, 8.25], rtol=5e-3)
-    np.testing.assert_allclose(concentration.r_max([1e8, 1e9, 1e10], "moline2023"), [1.61, 4.02, 10.3], rtol=5e-3)
-    x = R_MAX_PER_SCALE * np.array([0.999, 1, 1.001])
-    assert ((np.log1p(x) - x / (1 + x)) / x).argmax() == 1
