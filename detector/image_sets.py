@@ -100,8 +100,9 @@ def image_set(lenses: Lenses) -> MockImages | TableImages:
         return MockImages(Catalogue(lenses)) if is_catalogue(lenses) else TableImages(read_lens_table(lenses))
     if isinstance(lenses, Mocks | Catalogue):
         return MockImages(lenses)
-    if not (isinstance(lenses, Sequence) and lenses and all(isinstance(row, LensRow) for row in lenses)):
+    rows = [row for row in lenses if isinstance(row, LensRow)] if isinstance(lenses, Sequence) else []
+    if not rows or len(rows) < len(lenses):
         raise InputError(
             "Give mocks, a catalogue, or a lens table's path or rows. A detector itself takes bare images."
         )
-    return TableImages(lenses)
+    return TableImages(rows)

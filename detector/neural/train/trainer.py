@@ -46,7 +46,8 @@ class NetworkTrainer:
             training, validation = examples()
             if config.learning_rate is None:
                 config = replace(config, learning_rate=self._best_rate(objective, training, validation, config))
-            loss = self._run_epochs(TrainingModule(objective, config, training, validation, self.seed))
+            with quiet_lightning():
+                loss = self._run_epochs(TrainingModule(objective, config, training, validation, self.seed))
             trained = {"weights": objective.network.state_dict(), "loss": loss}
             with atomic(path) as scratch:
                 torch.save(trained, scratch)
@@ -67,7 +68,6 @@ class NetworkTrainer:
 
         return min(_SWEPT_RATES, key=loss_at)
 
-    @quiet_lightning()
     def _run_epochs(self, module: TrainingModule) -> float:
         config, folder = module.config, self.run.path / module.objective.name
         trainer = new_trainer(

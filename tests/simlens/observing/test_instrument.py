@@ -65,7 +65,7 @@ def test_nearest_preset(hst):
     assert nearest == ["hst_acs", "hst_acs", "euclid_vis", "euclid_vis"]
 
 
-CAMERA_FILE = (
+WHOLE_FILE = (
     "pixel_scale: 0.04\nsize: [40, 61]\nexposure: 1e3\nzero_point: 26\nsky: 22\nread_noise: 4\npsf: psf.fits\n"
 )
 
@@ -73,7 +73,7 @@ CAMERA_FILE = (
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_users_instrument(device, tmp_path, encoding):
     fits.writeto(tmp_path / "psf.fits", np.full((3, 3), 7, ">f4"))
-    (tmp_path / "camera.yaml").write_text(CAMERA_FILE, encoding=encoding, newline="\r\n")
+    (tmp_path / "camera.yaml").write_text(WHOLE_FILE, encoding=encoding, newline="\r\n")
     observation = MockGenerator(instrument=tmp_path / "camera.yaml", device=device)(1).observation
     assert observation.image.shape == (1, 40, 61)
     np.testing.assert_allclose(observation.psf.cpu(), np.full((1, 3, 3), 1 / 9), rtol=1e-6)
@@ -82,10 +82,10 @@ def test_a_users_instrument(device, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (CAMERA_FILE + "exposur: 5\n", "exposur: no such key"),
-        (CAMERA_FILE.replace("0.04", "0,04"), "pixel_scale"),
-        (CAMERA_FILE.replace("sky: 22\n", ""), "sky"),
-        (CAMERA_FILE.replace("40, 61", "40, 99999"), "size"),
+        (WHOLE_FILE + "exposur: 5\n", "exposur: no such key"),
+        (WHOLE_FILE.replace("0.04", "0,04"), "pixel_scale"),
+        (WHOLE_FILE.replace("sky: 22\n", ""), "sky"),
+        (WHOLE_FILE.replace("40, 61", "40, 99999"), "size"),
         ("a: [", "YAML"),
         ("", "key: value"),
     ],
