@@ -154,3 +154,11 @@ def test_exact_templates_agree_with_the_maps(device, scene, hst):
     exact_significance, exact_reach = fit.loose.test(templates(fit, places, places.new_full((36,), 0.3)))
     assert float((exact_reach[0] / reach).median()) == pytest.approx(1, abs=0.1)
     assert float((exact_significance[0] - significance).abs().median()) < 0.2
+
+
+def test_a_signal_does_not_count_towards_the_filters_noise(device, scene, hst):
+    fit = fit_from_nearby(Renderer(hst, device).observe(scene), scene)
+    loud = replace(fit, loose=replace(fit.loose, residual=10 * fit.loose.residual))
+    (significance, reach), (louder, same) = (matched_filter(one, Frame.of(fit), (0.1,), 16) for one in (fit, loud))
+    torch.testing.assert_close(same, reach)
+    torch.testing.assert_close(louder, 10 * significance, atol=0.01, rtol=1e-3)

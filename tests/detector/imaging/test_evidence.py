@@ -1,4 +1,4 @@
-"""The Delaunay source and its evidence."""
+"""The evidence of a Delaunay source, and the criteria for a detection."""
 
 import math
 from dataclasses import replace
@@ -12,11 +12,13 @@ from scipy import stats
 import simlens
 from detector.fit.delaunay import Form
 from detector.imaging.analysis import _status
+from detector.imaging.corrections import Clump, Corrections
 from detector.imaging.evidence import LOG_STRENGTHS, Solution, SourcePlane
 from detector.imaging.mass import KINDS, deprojected
 from detector.imaging.nested import confirm
 from detector.imaging.search import Comparison
 from detector.imaging.smooth import Hints, ModelSettings, fit_cutout, remeshed
+from detector.imaging.verdict import judge
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +28,14 @@ def solution(scene, device):
     observation = simlens.Renderer(camera, device).observe(scene.with_subhaloes(subhalo), 0)
     with torch.no_grad():
         return fit_cutout(observation, Hints(), ModelSettings(source_pixels=(36,), supersampling=1))[0]
+
+
+@pytest.fixture(scope="module")
+def clumpy(solution):
+    start = solution.parameters.new_tensor([10.2, 9, 6])
+    places = solution.parameters.new_tensor(np.stack(solution.cutout.grid, -1).reshape(-1, 2))
+    mass = solution.mass.with_halo("nfw", start, places)
+    return remeshed(replace(solution, mass=mass, parameters=torch.cat([solution.parameters, start]))).optimised()
 
 
 @pytest.mark.parametrize("form", get_args(Form))
@@ -60,11 +70,7 @@ def test_an_optimum_on_the_edge_of_the_regularisations_range_is_flagged(solution
     assert _status(solution, everywhere) != "regularisation_at_limit"
 
 
-def test_nested_sampling_agrees_with_laplace_and_replays_from_its_cache(solution):
-    start = solution.parameters.new_tensor([10.2, 9, 6])
-    places = solution.parameters.new_tensor(np.stack(solution.cutout.grid, -1).reshape(-1, 2))
-    mass = solution.mass.with_halo(KINDS["nfw"], start, places)
-    clumpy = remeshed(replace(solution, mass=mass, parameters=torch.cat([solution.parameters, start]))).optimised()
+def test_nested_sampling_agrees_with_laplace_and_replays_from_its_cache(solution, clumpy):
     stored = {}
 
     def cache(name, compute):
@@ -81,3 +87,31 @@ def test_deprojection_follows_an_isothermal_host():
     below = np.cumsum(1 / (1.2**2 + depth**2))
     expected = np.hypot(1.2, np.interp([0.16, 0.5, 0.84], below / below[-1], depth)) / 1.2
     np.testing.assert_allclose(deprojected(1.2, np.array([0.16, 0.5, 0.84])), expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "sigma", "mass_ratio", "distance", "failed"),
+    [
+        (50, 2.1, 3.9, 0.49, ""),
+        (50, 2.1, 0.26, 0, ""),
+        (49.9, 9, 1, 0, "evidence"),
+        (50, 1.9, 1, 0, "corrections"),
+        (50, 9, 4.1, 0, "consistency"),
+        (50, 9, 0.24, 0, "consistency"),
+        (50, 9, 1, 0.51, "consistency"),
+    ],
+)
+def test_each_criterion_of_a_detection_has_its_limit(
+    solution, clumpy, monkeypatch, evidence, sigma, mass_ratio, distance, failed
+):
+    """The clump is as weak as `sigma` under only one regularisation, in the last of the four models."""
+    weakest = iter([9, 9, 9, sigma])
+
+    def clump(*_):
+        return Clump(np.array([9, 9, next(weakest)]), np.array([1, mass_ratio, 1]), np.array([0, distance, 0]))
+
+    monkeypatch.setattr(Corrections, "clump", clump)
+    monkeypatch.setattr(Comparison, "delta_log_evidence", evidence)
+    monkeypatch.setattr(Solution, "optimised", lambda self: self)
+    searches, searched = dict.fromkeys(KINDS, Comparison(solution, clumpy, 400)), np.ones((40, 40), bool)
+    assert judge(searches, solution.cutout, searched, np.zeros((40, 40)), 0.01, None)[0].failed_criteria == failed

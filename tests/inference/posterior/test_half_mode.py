@@ -97,15 +97,23 @@ def test_twice_the_lenses_give_twice_the_log_likelihood_and_one_prior(detected, 
 
 
 def test_intervals_cover_the_truth():
-    random, covered = np.random.default_rng(0), []
-    exposure, cache = survey([0] * 60).exposure, {}
-    for truth in random.uniform(6, 11, 600):
-        found = random.binomial(60, 1 - np.exp(-mu(truth)))
-        if found not in cache:
-            cache[found] = Posterior(Survey(exposure, np.arange(60) < found).log_likelihood(0.01))
-        covered.append(cache[found].quantile(0.05) < truth < cache[found].quantile(0.95))
-    assert np.mean(covered) == pytest.approx(0.9, abs=0.035)
-    assert np.mean([one.information for one in cache.values()]) > 0.3
+    """Exactly: every count of detections in 60 lenses, weighted by its chance under each of 2,000 truths."""
+    truths, exposure = 6 + 5 * (np.arange(2000) + 0.5) / 2000, survey([0] * 60).exposure
+    chances = stats.binom(60, [1 - np.exp(-mu(truth)) for truth in truths]).pmf(np.arange(61)[:, None])
+    posteriors = [Posterior(Survey(exposure, np.arange(60) < found).log_likelihood(0.01)) for found in range(61)]
+    for share in (0.05, 0.5, 0.95):
+        below = [truths < one.quantile(share) for one in posteriors]
+        assert (chances * below).sum(0).mean() == pytest.approx(share, abs=1e-3)
+    mutual_information = stats.entropy(chances.mean(1)) - stats.entropy(chances).mean()
+    assert chances.mean(1) @ [one.information for one in posteriors] == pytest.approx(mutual_information, rel=2e-3)
+
+
+@pytest.mark.parametrize("width", [0.3, 0.5])
+def test_a_gaussian_likelihood_gives_its_interval_and_information(width):
+    law = stats.norm(8.4, width)
+    found = Posterior(np.append(0, law.logpdf(LOG_M_HM))[:, None])
+    assert found.interval == pytest.approx(law.interval(0.9), abs=3e-3)
+    assert found.information == pytest.approx(np.log(5) - law.entropy(), abs=1e-4)
 
 
 def test_no_sensitivity_gives_the_prior_and_says_so(tmp_path, caplog):

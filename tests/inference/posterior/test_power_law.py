@@ -75,17 +75,28 @@ def test_the_pseudo_jaffe_mass_counts_even_where_another_profile_won(tmp_path):
 
 
 @pytest.mark.parametrize(("row", "count"), [("a,false\n", 0), ("a,true,9.5,0.02,30,20,20,20\n", 1)])
-def test_the_posterior_on_f_is_a_gamma_distribution(tmp_path, row, count):
+def test_the_posterior_on_f_is_a_gamma_distribution_at_each_slope(tmp_path, row, count):
     summary = infer(tmp_path, row + "b,false\n")
-    expected = 2e11 * detectable(0.8)[95]
-    assert summary["expected_per_unit_f_at_1.9"] == pytest.approx(expected, rel=0.005)
-    # The slope's spread of 0.1 widens it a little.
-    np.testing.assert_allclose(
-        summary["gaussian"]["f"][:3], stats.gamma(count + 0.5, scale=1 / expected).ppf([0.16, 0.5, 0.84]), rtol=0.15
-    )
-    assert summary["gaussian"]["alpha"][1] == pytest.approx(1.9, abs=0.03)
+    expected = 2e11 * detectable(0.8)
+    assert summary["expected_per_unit_f_at_1.9"] == pytest.approx(expected[95], rel=0.005)
+    rate = Subhalo(10**9.5, 0.02 * np.log(10) * 10**9.5, 0.5, 1e9, 1).rate(4e10)
+    by_slope = stats.norm(1.9, 0.1).pdf(SLOPES) * rate**count / expected ** (count + 0.5)
+    found = summary["gaussian"]
+    below = [np.average(stats.gamma(count + 0.5).cdf(f * expected), weights=by_slope) for f in found["f"]]
+    np.testing.assert_allclose(below, [0.16, 0.5, 0.84, 0.95], atol=3e-3)
+    cumulative = (by_slope.cumsum() - by_slope / 2) / by_slope.sum()
+    np.testing.assert_allclose(found["alpha"], np.interp([0.16, 0.5, 0.84, 0.95], cumulative, SLOPES), atol=1e-3)
     if not count:
-        assert summary["gaussian"]["log_evidence"] == pytest.approx(np.log(np.sqrt(np.pi / expected) / 2), abs=0.05)
+        evidence = np.sqrt(np.pi) / 2 * np.trapezoid(by_slope, SLOPES)
+        assert found["log_evidence"] == pytest.approx(np.log(evidence), abs=5e-3)
+
+
+def test_a_detections_error_in_dex_becomes_one_in_solar_masses(tmp_path):
+    (tmp_path / "found.csv").write_text(HEADER + "a,true,9.5,0.02,26,28,20,20\n")
+    where = SensitivityMap("a", np.full((41, 41), 9.0), 0.05, 1, 1e12, {"MASSDARK": 1e11})
+    halo = Subhalo.of(Verdicts.load(tmp_path / "found.csv")[0], where)
+    assert (halo.mass, halo.distance, halo.lightest) == pytest.approx((10**9.5, 0.5, 1e9))
+    assert halo.error == pytest.approx((10**9.52 - 10**9.48) / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize(

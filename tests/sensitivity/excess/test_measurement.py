@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from detector.detections import Detections
 from sensitivity.excess.measurement import Excess, own_false_rates
-from sensitivity.excess.trials import Trials
-from sensitivity.maps.map import Exposure
+from sensitivity.excess.trials import Experiment, Trials
+from sensitivity.maps.map import Exposure, SensitivityMap
 from sensitivity.samples.sample import LensSample, noise_seeds
 from simlens import MassFunction
 from simlens.dark_matter.subhaloes import draw_population
@@ -80,5 +81,35 @@ def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
 def test_a_lens_that_fires_by_itself_gets_a_rate_of_its_own():
     lens = np.arange(3000) % 3
     detected = (lens == 1) & (np.arange(3000) < 60)
-    quiet, noisy, _ = own_false_rates(Trials(None, lens, lens, lens, lens, detected, lens), 3, 1e-4)
-    assert quiet < 1e-4 and noisy == pytest.approx(0.02, rel=0.4)
+    rates = own_false_rates(Trials(None, lens, lens, lens, lens, detected, lens), 3, 1e-4)
+    grid = np.geomspace(1e-200, 1, 20_001)
+    for rate, found in zip(rates, (0, 20, 0), strict=True):
+        per_log = grid * stats.gamma(0.05, scale=1e-4 / 0.05).pdf(grid) * stats.poisson(1000 * grid).pmf(found)
+        assert rate == pytest.approx(np.average(grid, weights=per_log), rel=1e-6)
+
+
+def test_a_row_follows_from_its_counts():
+    """Four like lenses, with maps good to 10%. Of 10,000 trials, 2% fire on nothing and 20% on one of 5 haloes."""
+
+    def trials(kind, weight, share):
+        zeros = np.zeros(10_000)
+        found = np.arange(10_000) < share * 10_000
+        return Trials(Experiment(kind, MassFunction(), 10_000), zeros, zeros, zeros + weight, zeros, found, zeros + 9)
+
+    def error(weight, share):
+        return weight * np.sqrt(share * (1 - share) / 10_000)
+
+    one = SensitivityMap("a", np.full((10, 10), 9.0), 0.05, 1.0, 1e14, {"MUERROR": 0.1})
+    results = [trials("mass_function", 4, 0.3), trials("single_halo_control", 5, 0.2), trials("no_subhaloes", 4, 0.02)]
+    row, single = Excess.of(results, Exposure.of([one] * 4), "").rows
+    mu, alone = one.expected(MassFunction()), 5 * (0.2 - 0.02)
+    expected = 4 * (1 - np.exp(-mu))
+    assert (single.expected, single.detected) == pytest.approx((4 * mu, alone))
+    assert single.detected_error == pytest.approx(np.hypot(error(5, 0.2), error(5, 0.02)), rel=3e-3)
+    assert (row.expected, row.detected, row.false_positives) == pytest.approx((expected, 1.2, 0.08))
+    assert row.excess == pytest.approx(1.2 / expected)
+    assert row.excess_error == pytest.approx(np.hypot(error(4, 0.3), row.excess * 2 * 0.1 * mu) / expected, rel=1e-3)
+    assert row.collective_excess == pytest.approx(row.excess / single.excess)
+    assert row.rate_factor == pytest.approx(-np.log(1 - (1.2 - 0.08) / 4) / mu)
+    assert row.scatter_part == pytest.approx(4 * (1 - np.exp(-alone / 4)) / expected - 1)
+    assert row.collective_part == pytest.approx((1.2 - 0.08 - 4 * (1 - np.exp(-alone / 4))) / expected)

@@ -17,3 +17,11 @@ def test_the_completeness_agrees_with_importance_sampling():
     np.testing.assert_allclose(model.design @ model.mean, np.average(logits, 0, likelihood), atol=0.06)
     spread = np.linalg.norm(model.design @ model.root.T, axis=1)
     np.testing.assert_allclose(spread, np.cov(logits.T, aweights=likelihood).diagonal() ** 0.5, rtol=0.06)
+
+
+def test_a_map_lies_where_the_chance_crosses_a_half():
+    limits = np.array([8.03, 9.47, 10.96, 6.5, 11.2])
+    model = Completeness(LOG_MASSES[:, None] - limits, np.linspace(0, 1, 5) + 0j)
+    model.mean, model.root = 5 * np.eye(len(model.mean))[0], 0 * model.root
+    for drawn in model.draw(2, np.random.default_rng(0)):
+        np.testing.assert_allclose(drawn, [8.03, 9.47, 10.96, 7, np.inf], atol=1e-5)

@@ -11,7 +11,11 @@ def test_the_counts_of_oriordans_table_2():
     counts = [746 * MassFunction(log_m_hm=m).above() / MassFunction().above() for m in np.arange(6, 11.1, 0.5)]
     np.testing.assert_allclose(counts, [615.5, 489.3, 346.9, 225.5, 138.6, 82.3, 47.8, 27.5, 15.6, 8.9, 5.0], atol=0.06)
     assert 0.01 / MassFunction(0.01).above() == pytest.approx(1.946e7, rel=1e-3)
-    assert thermal_relic_mass(np.log10(3e8)) == pytest.approx(3.3)
+
+
+def test_the_relic_mass_inverts_the_half_mode_mass():
+    kev = np.array([1, 3.3, 10])
+    np.testing.assert_allclose(thermal_relic_mass(np.log10(3e8 * (kev / 3.3) ** -3.33)), kev)
 
 
 @given(log_mass=st.floats(6, 11), log_m_hm=st.none() | st.floats(5, 12))

@@ -65,9 +65,7 @@ def test_nearest_preset(hst):
     assert nearest == ["hst_acs", "hst_acs", "euclid_vis", "euclid_vis"]
 
 
-WHOLE_FILE = (
-    "pixel_scale: 0.04\nsize: [40, 61]\nexposure: 1e3\nzero_point: 26\nsky: 22\nread_noise: 4\npsf: psf.fits\n"
-)
+WHOLE_FILE = "pixel_scale: 0.04\nsize: [40, 61]\nexposure: 1e3\nzero_point: 26\nsky: 22\nread_noise: 4\npsf: psf.fits\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
