@@ -25,19 +25,17 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class SourceLibrary:
-    """Galaxies that are denoised, tapered to zero and scaled to fill their stamps.
-
-    stamps: [n, 96, 96] float32. Each is non-negative, sums to 1, is 0 on its outer two pixels and has its
-        flux centroid at (47.5, 47.5).
-    half_light_radius: [n] float32, circular, in stamp pixels.
-    names: unique, as "origin/galaxy".
-    splits: what each galaxy may be used for. Pictures of one galaxy share a split.
-    """
+    """Galaxies that are denoised, tapered to zero and scaled to fill their stamps."""
 
     stamps: Tensor
+    """[n, 96, 96] float32. Each is non-negative, sums to 1, is 0 on its outer two pixels and has its flux centroid at
+    (47.5, 47.5)."""
     half_light_radius: Tensor
+    """[n] float32, circular, in stamp pixels."""
     names: tuple[str, ...]
+    """Unique, as "origin/galaxy"."""
     splits: tuple[Split, ...]
+    """What each galaxy may be used for. Pictures of one galaxy share a split."""
 
     def __post_init__(self) -> None:
         count = len(self.names)
