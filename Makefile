@@ -8,7 +8,7 @@ UV := "$(TOOLS)/bin/uv"
 # Only wheels are installed, but for two packages of pure Python. So nothing is ever compiled.
 INSTALL := $(UV) pip install --python "$(VENV)/bin/python" --only-binary :all: --no-binary simlens-dm --no-binary lenstronomy
 
-.PHONY: gpu run test lint
+.PHONY: docs gpu run test lint
 
 run: $(VENV)/.installed
 	$(VENV)/bin/simlens run
@@ -21,6 +21,13 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The manual, as site/index.html. It runs the tutorial and the notebooks, and any warning or broken link fails it.
+docs: $(VENV)/.installed-docs
+	rm -rf site build/docs
+	OMP_NUM_THREADS=1 $(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs \
+		--doctree-dir build/docs/doctrees . build/docs/site
+	mv build/docs/site site
 
 # The tests of DEVICE, then its benchmarks. It installs nothing, and runs a copy that is laid out as an installation is.
 GPU_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/bin/python)),$(PYTHON))

@@ -23,9 +23,12 @@ ROOT = Path(__file__).parents[2]
 
 
 def documented_commands():
+    """Those that name a user's part need the page's own code, so `tests/test_documents.py` runs them."""
     texts = [file.read_text() for pattern in ("README.md", "docs/*.md", "conf/*.yaml") for file in ROOT.glob(pattern)]
     pattern = rf"^(?:#   )?simlens ((?:{'|'.join(COMMANDS)})\b.*?)(?:  .*)?$"
-    return sorted({line for text in texts for line in re.findall(pattern, text, re.MULTILINE)})
+    return sorted(
+        {line for text in texts for line in re.findall(pattern, text, re.MULTILINE) if "_target_" not in line}
+    )
 
 
 @pytest.mark.parametrize("line", documented_commands())
