@@ -1,9 +1,9 @@
 # Gravitational imaging of raw cutouts: smooth model, subhalo search, potential corrections and sensitivity.
 #
 #   simlens imaging input=lenses.csv
-#   simlens imaging input=lenses.csv evidence=nested multipoles=0.01
+#   simlens imaging input=lenses.csv evidence=nested multipoles=0
 #
 #   evidence=laplace|nested        nested sampling confirms each candidate
-#   multipoles=0                   allowed in the smooth model; candidates are also tried with 1%
+#   multipoles=0.01                the largest departure from an ellipse that the smooth lens may have
 #   source_pixels=[300,550,1000]   the evidence picks one, and with regularisation=best its form too
 defaults: [base, _self_]
