@@ -20,6 +20,12 @@ def _stage(cells: tuple[int, int, int], source_size: int, steps: int, loosening:
     return Stage(cells=cells, source_size=source_size, steps=steps, loosening=loosening)
 
 
+def with_field_names(values: Any) -> Any:
+    """The keys of a model file, which a recipe may use too, as the fields of `FitSettings`."""
+    names = {stored: key for key, stored in _STORED_KEYS.items()}
+    return {names.get(key, key): value for key, value in values.items()} if isinstance(values, dict) else values
+
+
 @settings
 class Limits:
     """A fit beyond any of these is in doubt. See `Features`."""
@@ -58,8 +64,7 @@ class FitSettings:
 
     @classmethod
     def from_stored(cls, values: dict[str, Any]) -> Self:
-        names = {stored: key for key, stored in _STORED_KEYS.items()}
-        return parse(cls, {names.get(key, key): value for key, value in values.items()})
+        return parse(cls, with_field_names(values))
 
     def adapted(self, multipoles: float, pixel_scale: float) -> Self:
         """For other multipoles, and with fewer blocks of pixels where these are larger than Hubble's."""

@@ -17,7 +17,7 @@ from astropy.table import Table
 import simlens as sl
 from detector.detection_table import read_verdicts
 from detector.neural.detector import NeuralDetector
-from detector.neural.train.settings import TrainSettings
+from detector.neural.train.settings import TrainSettings, parse_recipe
 from inference.commands import PosteriorSettings, posterior
 from inference.forecast import ForecastSettings, forecast
 from sensitivity.excess import Excess
@@ -177,7 +177,15 @@ def test_stored_trials_give_the_stored_forecast(tmp_path):
 )
 def test_the_recorded_keys_of_a_run_are_still_valid(run, settings):
     stored = yaml.safe_load(Path(run, "config.yaml").read_text())["config"]
-    assert_holds(plain(parse(settings, stored)), stored)
+    found = plain(parse(settings, stored))
+    if run == "train":
+        found["detector"]["fit"]["race"] = found["detector"]["fit"]["multistart"]
+    assert_holds(found, stored)
+
+
+def test_the_key_race_still_sets_the_multistart():
+    stage = {"cells": [80, 24, 16], "source_size": 9, "steps": 3, "loosening": 0.5}
+    assert plain(parse_recipe({"detector": {"fit": {"race": [stage]}}}).detector.fit.multistart) == [stage]
 
 
 def test_the_folder_of_a_run_is_recognised_and_never_overwritten():

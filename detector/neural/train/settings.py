@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from detector.neural.fit_settings import FitSettings
+from detector.neural.fit_settings import FitSettings, with_field_names
 from detector.neural.networks import Input
 from simlens.dark_matter.subhaloes import TrainingHaloes
 from simlens.mocks.populations import Population
@@ -28,7 +28,7 @@ class NetworkSettings:
 
     input: Input = "residuals"
     width: Annotated[int, Field(ge=1, le=256)] = 8
-    fit: FitSettings = field(default_factory=FitSettings)
+    fit: Annotated[FitSettings, BeforeValidator(with_field_names)] = field(default_factory=FitSettings)
     """Its `multipoles` follow the run's, and its cells the instrument's pixels."""
 
 
