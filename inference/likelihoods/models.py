@@ -29,7 +29,7 @@ def f_sub_edges(f_sub: float | None) -> np.ndarray:
     return np.geomspace(*F_SUB_PRIOR, F_SUB_BINS + 1) if f_sub is None else np.full(2, f_sub)
 
 
-def f_sub_nodes(f_sub: float | None, detections: int, least: int = 1) -> np.ndarray:
+def f_sub_nodes(f_sub: float | None, detections: int) -> np.ndarray:
     """[bins, nodes] evenly through each bin, closer together than the likelihood's peak is wide."""
-    edges, count = np.log(f_sub_edges(f_sub)), 1 if f_sub else least + int(np.sqrt(detections) / 8)
+    edges, count = np.log(f_sub_edges(f_sub)), 1 if f_sub else 1 + int(np.sqrt(detections) / 8)
     return np.exp(edges[:-1, None] + np.diff(edges)[:, None] * (np.arange(count) + 0.5) / count)

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import logsumexp
 
-from inference.likelihoods.models import f_sub_nodes, models
+from inference.likelihoods.models import models
 from sensitivity.maps.map import Exposure
 from simlens.dark_matter.mass_function import MassFunction, Shape
 
@@ -91,8 +91,9 @@ class MapsAlone:
     population_term = None
 
     def of_survey(self, survey: Survey, f_sub: float | None) -> np.ndarray:
-        nodes = f_sub_nodes(f_sub, survey.detections, least=4)
-        return binned(survey.of_verdicts(survey.counts, nodes.reshape(1, -1))[None], nodes)
+        from inference.likelihoods.rate_factor import RateFactor  # That module builds on this one.
+
+        return RateFactor.through([], survey.shape).of_survey(survey, f_sub)
 
     def of_each_lens(self, survey: Survey, f_sub: float, chosen: list[int]) -> np.ndarray:
         return survey.of_each_verdict(f_sub * survey.counts[chosen])
