@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from detector.base import Detector, as_detector
+from detector.detections import Detector, as_detector
 from detector.imaging.detector import ImagingDetector
 from detector.neural.detector import NeuralDetector, ThresholdSettings
 from detector.neural.model import model_path

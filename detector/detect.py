@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from detector.base import Detector
 from detector.choice import DetectorSettings, chosen
 from detector.detection_table import Verdicts, verdicts_in, write_verdicts
+from detector.detections import Detector
 from detector.image_sets import Lenses, MockImages, TableImages, image_set
 from detector.statistics import DetectionStatistics
 from simlens.runtime.devices import choose_device

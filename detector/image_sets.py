@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from detector.base import Detector
 from detector.choice import ImageKind
+from detector.detections import Detector
 from detector.prepare.cutouts import load_row, prepare
 from simlens.lens_table import LensRow, read_lens_table
 from simlens.lens_table.rows import files_of

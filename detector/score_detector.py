@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from detector.base import Detector
 from detector.calibration import HIGHEST_RATE, Calibration
-from detector.detections import OK, Detections
+from detector.detections import OK, Detections, Detector
 from simlens.mocks.result import Mocks
 from simlens.observing.observation import Observation
 from simlens.runtime.errors import InputError

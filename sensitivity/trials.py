@@ -27,7 +27,7 @@ from simlens.runtime.shards import IN_MEMORY, Shards
 if TYPE_CHECKING:
     from astropy.table import Table
 
-    from detector.base import Detector
+    from detector.detections import Detector
 
 NEARLY_BLIND = 0.002
 """Detectable subhaloes for each lens, in CDM at f_sub = 0.01."""

@@ -1,10 +1,10 @@
 """The public names, and where each lives. `__init__.py` reads this file."""
 
-from detector.base import Detector as Detector
 from detector.detect import find_subhaloes as find_subhaloes
 from detector.detection_table import Verdict as Verdict
 from detector.detection_table import Verdicts as Verdicts
 from detector.detections import Detections as Detections
+from detector.detections import Detector as Detector
 from detector.imaging.detector import ImagingDetector as ImagingDetector
 from detector.imaging.result import ImageAnalysis as ImageAnalysis
 from detector.imaging.survey import ImagingResult as ImagingResult

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from detector.base import Detector
-from detector.detections import OK, Detections
+from detector.detections import OK, Detections, Detector
 from detector.imaging.analysis import AnalysisSettings, analyse
 from detector.imaging.mass import KINDS
 from detector.imaging.result import ImageAnalysis

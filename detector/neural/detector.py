@@ -10,9 +10,8 @@ import torch
 from pydantic import Field
 from scipy.interpolate import interpn
 
-from detector.base import Detector
 from detector.calibration import HIGHEST_RATE, Conditions, nominal_logit
-from detector.detections import OK, Detections
+from detector.detections import OK, Detections, Detector
 from detector.fit.matched_filter import SIZE, SPACING, Frame, matched_filter
 from detector.fit.smooth import SmoothFit
 from detector.neural.candidates import plot_candidates

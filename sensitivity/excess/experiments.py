@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from detector.base import Detector
+from detector.detections import Detector
 from sensitivity.excess.trials import BLOCK, Design, Experiment, Kind, Trials
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample

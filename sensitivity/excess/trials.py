@@ -15,7 +15,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from detector.base import Detector
+from detector.detections import Detector
 from sensitivity.maps.labels import map_grid
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample, noise_seeds

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detector.base import Detector
+from detector.detections import Detector
 from sensitivity.maps.completeness import LOG_MASSES, Completeness
 from sensitivity.maps.labels import MeasuredMap, map_grid
 from sensitivity.samples.sample import LensSample, noise_seeds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from detector.base import Detector
+from detector.detections import Detector
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.subhaloes import Host

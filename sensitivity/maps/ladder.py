@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from detector.base import Detector
+from detector.detections import Detector
 from sensitivity.maps.labels import MeasuredMap, map_grid
 from sensitivity.samples.sample import LensSample, noise_seeds
 from simlens.runtime.seeds import Stream

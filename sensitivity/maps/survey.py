@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from detector.base import Detector
 from detector.choice import chosen
+from detector.detections import Detector
 from sensitivity.maps.adaptive import measure_maps
 from sensitivity.maps.file import read_maps, save_maps
 from sensitivity.maps.labels import MeasuredMap, labelled, map_grid

@@ -14,9 +14,8 @@ from astropy.io import fits
 from astropy.wcs import WCS
 from torch import Tensor
 
-from detector.base import Detector
 from detector.choice import ImageKind
-from detector.detections import OK, Detections
+from detector.detections import OK, Detections, Detector
 from detector.imaging.detector import scanned_profile
 from detector.imaging.mass import KINDS
 from detector.imaging.models import SmoothModel

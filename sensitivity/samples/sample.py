@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detector.base import Detector
 from detector.choice import ImageKind
-from detector.detections import OK, Detections
+from detector.detections import OK, Detections, Detector
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.dark_matter.subhaloes import HaloSettings, Host, assemble, radii
 from simlens.lens_table.nominal_wcs import nominal_wcs

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from detector.base import Detector
 from detector.choice import DetectorSettings, ImageKind
+from detector.detections import Detector
 from detector.image_sets import TableImages
 from detector.imaging.detector import ImagingDetector
 from detector.imaging.survey import ImagingResult, gravitational_imaging

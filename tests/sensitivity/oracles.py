@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from detector.base import Detector
-from detector.detections import Detections
+from detector.detections import Detections, Detector
 from detector.imaging.models import FittedLens, SmoothModel
 from detector.imaging.result import ImageAnalysis
 from detector.imaging.scan import Scan
