@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -18,6 +19,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """xdist would leave files with few tests to the end, where the slowest would keep one core busy alone."""
+    config.option.loadscopereorder = False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_once(tmp_path_factory):
+    """Where bytecode may not be written beside its source, every process that a test starts would compile torch."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.dont_write_bytecode and not Path(torch.__spec__.cached).exists():
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
+        yield
 
 
 @pytest.fixture(scope="session", params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])

@@ -1,8 +1,10 @@
+import ast
 import json
 import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -31,8 +33,19 @@ def documented_commands():
     )
 
 
+def documented_parts(line):
+    """The imports and definitions in the Python of the page that shows `line`."""
+    page = next(text for text in map(Path.read_text, ROOT.glob("docs/*.md")) if line in text)
+    nodes = ast.parse("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))).body
+    kinds = ast.Import, ast.ImportFrom, ast.ClassDef, ast.FunctionDef
+    return "\n".join(ast.unparse(node) for node in nodes if isinstance(node, kinds))
+
+
 @pytest.mark.parametrize("line", documented_commands())
-def test_every_documented_command_composes_into_valid_settings(simlens, monkeypatch, line):
+def test_every_documented_command_composes_into_valid_settings(simlens, monkeypatch, request, line):
+    for own in set(re.findall(r"_target_=(my_\w+)", line)):
+        Path(f"{own}.py").write_text(documented_parts(line))
+        request.addfinalizer(partial(sys.modules.pop, own, None))
     command, *arguments = (word for word in shlex.split(line) if not word.startswith("hydra"))
     module, name = import_module(COMMANDS[command][0]), COMMANDS[command][1]
     monkeypatch.setattr(module, command, lambda **keys: type(parse(getattr(module, name), keys)).__name__)
@@ -133,11 +146,15 @@ def test_a_library_from_the_command_line_feeds_mocks(simlens, tmp_path, library)
     assert len(Catalogue(simlens("mock", "n=2", f"sources={path}")[0])) == 2
 
 
-def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path):
+def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path, monkeypatch):
     small = "lenses=2", "calls=30"
-    (report,) = simlens("run", *small, "trials=60", "half_mode_masses=[9]", "cutoffs=[9]", "out=chain")
+    chain = "run", *small, "trials=60", "half_mode_masses=[9]", "cutoffs=[9]", "out=chain"
+    (report,) = simlens(*chain)
     page, summary = Path(report).read_text(), json.loads((tmp_path / "chain" / "summary.json").read_text())
-    assert page.count('src="data:image/png;base64,') == page.count("src=") == 5
+    assert page.count('src="data:image/png;base64,') == page.count("src=") == 3, "too few trials to show an excess"
+    monkeypatch.setattr("sensitivity.trials.PopulationTrials.is_measured", True)
+    Path(report).unlink()
+    assert Path(*simlens(*chain)).read_text().count('src="data:image/png;base64,') == 5
     assert "no limit is quoted" in page
     assert [survey["lenses"] for survey in summary["larger_surveys"]] == [100, 1000]
     assert yaml.safe_load((tmp_path / "chain" / "config.yaml").read_text())["config"]["trials"] == 60

@@ -8,6 +8,12 @@ import pytest
 from astropy.table import Table
 
 import simlens as sl
+from inference.likelihoods.models import model_index
+from inference.likelihoods.pseudo_masses import PseudoMassLikelihood
+from inference.likelihoods.rate_factor import RateFactor
+from inference.likelihoods.scores import ScoreLikelihood
+from inference.likelihoods.survey import Survey
+from sensitivity.maps import Exposure
 
 
 def test_every_name_is_listed_loads_and_has_a_docstring():
@@ -57,7 +63,16 @@ def test_a_name_stays_text_in_a_notebook():
 def test_each_likelihood_can_be_chosen(results, likelihood):
     posterior = sl.infer_half_mode_mass(results["detections.csv"], results["trials"], likelihood=likelihood, f_sub=0.01)
     assert posterior.population_term == likelihood
-    assert posterior.contributions.log_odds[1].sum() == pytest.approx(posterior.log_odds_vs_cdm[60], abs=0.02)
+    trials, verdicts = results["trials"], results["detections.csv"]
+    chosen = {
+        "excess": RateFactor.of(trials.excess),
+        "pseudo_mass_function": PseudoMassLikelihood(trials.pseudo_mass_function),
+        "score_model": ScoreLikelihood(trials.score_model),
+    }[likelihood]
+    survey = Survey(Exposure.of(trials.maps), verdicts.detected, np.array([verdict.score for verdict in verdicts]))
+    np.testing.assert_allclose(posterior.joint, chosen.of_survey(survey, 0.01))
+    cold, warm = chosen.of_each_lens(survey, 0.01, [0, model_index(9)])
+    np.testing.assert_allclose(posterior.contributions.log_odds[1], warm - cold)
 
 
 def test_verdicts_of_other_mocks_with_the_same_names_are_refused(results):

@@ -27,7 +27,7 @@ def solution(scene, device):
     camera = replace(simlens.load_instrument("euclid_vis"), size=40)
     observation = simlens.Renderer(camera, device).observe(scene.with_subhaloes(subhalo), 0)
     with torch.no_grad():
-        return fit_cutout(observation, Hints(), ModelSettings(source_pixels=(36,), supersampling=1))[0]
+        return fit_cutout(observation, Hints(), ModelSettings(source_pixels=(36,), supersampling=1, multipoles=0))[0]
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +58,9 @@ def test_source_pixels_that_no_ray_reaches_leave_the_evidence_finite(solution):
 
 
 def test_the_gradient_is_the_derivative_of_the_evidence(solution):
-    off = solution.moved(torch.full_like(solution.parameters, 0.02))
-    steps = 1e-6 * torch.eye(8, device=off.parameters.device)
+    lumpy = solution.with_multipoles(0.01)
+    off = lumpy.moved(torch.full_like(lumpy.parameters, 0.02))
+    steps = 1e-6 * torch.eye(len(off.parameters), device=off.parameters.device)
     differences = [(off.moved(step).log_posterior - off.moved(-step).log_posterior) / 2e-6 for step in steps]
     np.testing.assert_allclose(off.uphill.cpu(), differences, rtol=0.02, atol=0.01 * np.abs(differences).max())
 

@@ -86,7 +86,8 @@ def test_the_lenss_multipoles_are_fitted_and_no_subhalo(analysed, cutouts, hst):
     smooth = analysed[1]
     scene = smooth.lens.scene(simlens.distances().geometry(0.3, 1.2))
     round_lens = replace(scene.lens, multipole_amplitude=0 * scene.lens.multipole_amplitude)
-    renderer, arcs = simlens.Renderer(replace(hst, size=(84, 92)), "cpu"), cutouts.image[1] - smooth.smooth.galaxy
+    renderer = simlens.Renderer(replace(hst, size=(84, 92)), "cpu")
+    arcs = cutouts.image[1] - torch.from_numpy(smooth.smooth.galaxy)
     misfits = [
         float(((arcs - renderer.image(one)) / cutouts.noise[1]).square().sum())
         for one in (scene, replace(scene, lens=round_lens))
@@ -101,7 +102,20 @@ def test_the_quoted_mass_is_that_of_the_profile_that_won(analysed):
     for result, profile in ((clumpy, "pseudo_jaffe"), (replace(clumpy, candidate=flipped), "nfw")):
         row = result.cells()
         assert (row["profile"], row["log_subhalo_mass"]) == (profile, row[f"log_subhalo_mass_{profile}"])
-    assert row["log_subhalo_mass_nfw"] > row["log_subhalo_mass_pseudo_jaffe"] + 0.3
+    assert row["log_subhalo_mass_nfw"] > row["log_subhalo_mass_pseudo_jaffe"]
+
+
+def test_either_profile_finds_the_projected_mass_that_the_arcs_measure(analysed, scene):
+    """Within 0.5″, about the width of the arcs. The two define their masses differently."""
+    (host,), candidate = Host.all_of(scene, 67.74), analysed[0].candidate
+
+    def enclosed(profile, log_mass):
+        kind = HaloSettings(profile=profile)
+        scale = radii(10**log_mass, host, kind) / kind.shape.radius_per_scale / host.kpc_per_arcsec
+        return log_mass + float(kind.shape.projected_mass(torch.tensor(0.5 / scale)).log10())
+
+    for halo in (candidate.pseudo_jaffe, candidate.nfw):
+        assert enclosed(halo.profile, halo.log_mass) == pytest.approx(enclosed("pseudo_jaffe", 9.7), abs=0.1)
 
 
 def test_the_result_gives_the_verdicts_of_its_table(analysed, imaged):

@@ -48,7 +48,7 @@ def test_a_whole_image_matches_lenstronomy(device, scene, hst):
         PSF(psf_type="PIXEL", kernel_point_source=hst.kernel.double().numpy()),
         LensModel(["EPL", "SHEAR"] + ["NFW"] * 30),
         LightModel(["INTERPOL"]),
-        kwargs_numerics={"supersampling_factor": 2},
+        kwargs_numerics={"supersampling_factor": 2, "convolution_type": "fft"},
     )
     reference = torch.tensor(
         model.image(lenses, [{"image": stamp, "scale": step, "center_x": 0.06, "center_y": -0.02}]),
