@@ -25,14 +25,15 @@ AWKWARD = "=<b>Ł & ../x"
 QUICK = {"source_pixels": [300], "regularisation": "adaptive_gradient"}
 
 
-MULTIPOLES = {"multipole_amplitude": [0.01, 0.01, 0.01], "multipole_angle": [0.5, 2.0, 4.0]}
+def with_multipoles(scene):
+    amplitude, angle = torch.tensor([[[0.01, 0.01, 0.01]], [[0.5, 2.0, 4.0]]], dtype=torch.float64)
+    return replace(scene, lens=replace(scene.lens, multipole_amplitude=amplitude, multipole_angle=angle))
 
 
 @pytest.fixture(scope="module")
 def cutouts(scene, hst):
     """The same lens, which has multipoles, with a subhalo of 10^9.7 M☉ at (0.9″, 0.6″) and without."""
-    lens = replace(scene.lens, **{key: torch.tensor([row], dtype=torch.float64) for key, row in MULTIPOLES.items()})
-    lit = replace(scene, lens=lens, light=simlens.LensLight.of(flux=300, half_light_radius=1.2))
+    lit = replace(with_multipoles(scene), light=simlens.LensLight.of(flux=300, half_light_radius=1.2))
     radius = radii(10**9.7, *Host.all_of(lit, 67.74), HaloSettings(profile="pseudo_jaffe"))
     clumpy = lit.with_subhaloes(simlens.Subhaloes.of(10**9.7, 0.9, 0.6, radius, simlens.PseudoJaffe()))
     renderer = simlens.Renderer(replace(hst, size=(84, 92)), "cpu", keep_lens_light=True)
@@ -82,18 +83,20 @@ def test_a_subhalo_is_found_weighed_and_counted(imaged, tmp_path):
     assert (summary["lenses"], summary["detections"], list(summary["left_out"])) == (2, 1, ["lost"])
 
 
-def test_the_lenss_multipoles_are_fitted_and_no_subhalo(analysed, cutouts, hst):
-    smooth = analysed[1]
-    scene = smooth.lens.scene(simlens.distances().geometry(0.3, 1.2))
-    round_lens = replace(scene.lens, multipole_amplitude=0 * scene.lens.multipole_amplitude)
-    renderer = simlens.Renderer(replace(hst, size=(84, 92)), "cpu")
-    arcs = cutouts.image[1] - torch.from_numpy(smooth.smooth.galaxy)
-    misfits = [
-        float(((arcs - renderer.image(one)) / cutouts.noise[1]).square().sum())
-        for one in (scene, replace(scene, lens=round_lens))
-    ]
+def test_the_lenss_multipoles_are_fitted_and_no_subhalo(analysed, cutouts, scene, hst):
+    smooth, renderer = analysed[1], simlens.Renderer(replace(hst, size=(84, 92)), "cpu")
+
+    def misfit(image, model, factor):
+        lens = replace(model.lens, multipole_amplitude=factor * model.lens.multipole_amplitude)
+        return float(((image - renderer.image(replace(model, lens=lens))) / cutouts.noise[1]).square().sum())
+
+    arcs, lumpy = cutouts.image[1] - torch.from_numpy(smooth.smooth.galaxy), with_multipoles(scene)
+    without, fitted, doubled = (misfit(arcs, smooth.lens.scene(scene.geometry), factor) for factor in range(3))
+    signal = misfit(renderer.image(lumpy), lumpy, 0)
     assert not smooth.detected
-    assert misfits[0] < 1.1 * arcs.numel() and misfits[1] > misfits[0] + 100
+    assert fitted < arcs.numel() + 3 * np.sqrt(2 * arcs.numel())
+    assert without - fitted == pytest.approx(signal, abs=2 * np.sqrt(signal))
+    assert doubled - fitted == pytest.approx(without - fitted, rel=0.2), "χ² is lowest at the fitted amplitudes"
 
 
 def test_the_quoted_mass_is_that_of_the_profile_that_won(analysed):
