@@ -73,8 +73,8 @@ class FrontDoor(SphinxDirective):
 
     def run(self) -> list:
         homes, modules = self.arguments[0].split(), simlens._MODULES
-        entries = [_entry(name) for home in homes for name in modules if modules[name].startswith(home)]
-        return _parsed(self, ".. currentmodule:: simlens\n\n" + "\n".join(entries))
+        names = dict.fromkeys(name for home in homes for name in modules if modules[name].startswith(home))
+        return _parsed(self, "\n".join(map(_entry, names)))
 
 
 class Settings(SphinxDirective):
@@ -103,6 +103,21 @@ def _parsed(directive: SphinxDirective, text: str) -> list:
     return directive.parse_text_to_nodes(f"```{{eval-rst}}\n{text}\n```")
 
 
+def _drop_filler(app: Sphinx, kind: str, name: str, member: object, options: object, lines: list[str]) -> None:
+    """Python writes this for each field of a named tuple that has no docstring."""
+    if lines and lines[0].startswith("Alias for field number"):
+        lines.clear()
+
+
+def _link_class(app: Sphinx, environment, node, text):
+    """A docstring names a class without its module."""
+    if node.get("refdomain") == "py" and node["reftarget"][:1].isupper():
+        node["refspecific"] = True
+        keys = node["refdoc"], app.builder, "class", node["reftarget"], node, text
+        return environment.domains["py"].resolve_xref(environment, *keys)
+    return None
+
+
 def _check_reference(app: Sphinx, environment) -> None:
     for name in simlens.__all__:
         if f"simlens.{name}" not in environment.domains["py"].objects:
@@ -113,6 +128,8 @@ def setup(app: Sphinx) -> None:
     logging.getLogger("traitlets").setLevel(logging.WARNING)
     app.connect("source-read", _run_examples)
     app.connect("source-read", _unlink_folders)
+    app.connect("autodoc-process-docstring", _drop_filler)
+    app.connect("missing-reference", _link_class)
     app.add_lexer("csv", TextLexer)
     app.connect("env-check-consistency", _check_reference)
     app.add_directive("front-door", FrontDoor)
