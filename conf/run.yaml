@@ -5,7 +5,11 @@
 #   simlens run preset=full               100 mock lenses and every half-mode mass
 #   simlens run lenses=20 log_m_hm=null   a survey in cold dark matter
 #
-#   lenses=N     how many                     log_m_hm=9   a mock survey's truth
-#   calls=600    most calls for a map         f_sub=0.01   the mass fraction in subhaloes
-#   trials=2000  population trials            model=m2     or m1, m3, a file, or imaging for a table
+#   lenses=8              how many mock lenses, or how many of the input's
+#   input=FILE            a catalogue of mocks, or a table of real cutouts
+#   log_m_hm=9            the true half-mode mass of mocks, as log10 of solar masses; null is cold dark matter
+#   f_sub=0.01            the share of a lens's mass that is in subhaloes
+#   calls=600             the most images that the detector judges for one map
+#   trials=2000           how many subhalo populations the detector is shown
+#   model=m1|m2|m3|FILE   the detector, by default the one that suits the lenses; or imaging, for a table
 defaults: [base, preset: quick, _self_]

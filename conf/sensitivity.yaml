@@ -4,6 +4,9 @@
 #   simlens sensitivity input=catalogue.h5 lenses=20 haloes.concentration_factor=3
 #   simlens sensitivity input=lenses.csv model=imaging
 #
-#   lenses=N, or input=CATALOGUE or TABLE   model=m1|m2|m3|imaging|FILE   by default, to suit the lenses
-#   calls=600   most calls for a map        false_positive_rate=1e-4      sets the threshold
+#   lenses=8                      how many mock lenses, or how many of the input's
+#   input=FILE                    a catalogue of mocks, or a table of real cutouts
+#   calls=600                     the most images that the detector judges for one map
+#   model=m1|m2|m3|imaging|FILE   the detector; by default the one that suits the lenses
+#   false_positive_rate=1e-4      the share of smooth lenses that may pass the threshold
 defaults: [base, _self_]
