@@ -122,6 +122,6 @@ def plot_maps(maps: Sequence[SensitivityMap], columns: int = 4) -> "Figure":
     figure, grid = panels([f"{one.name} {one.header.get('BAND', '')}" for one in maps], columns, margin=1.2)
     image, *_ = [one.draw(axes) for one, axes in zip(maps, grid, strict=True)]
     figure.colorbar(
-        image, ax=figure.axes, extend="max", label="Lightest detectable log$_{10}$ M/M$_\\odot$", shrink=0.9
+        image, ax=figure.axes, extend="max", label="Lightest detectable\nlog$_{10}$ M/M$_\\odot$", shrink=0.9
     )
     return figure
