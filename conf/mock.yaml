@@ -9,7 +9,7 @@
 #   subhaloes=population           or training, for a few heavy ones in half the images; or none
 #   multipoles=0                   how far lenses depart from an ellipse, such as 0.01 or 0.03
 #   instrument=hst_acs             or euclid_vis, or your own FILE.yaml
-#   reference_instrument=hst_acs   sources get their S/N in this one, and keep their magnitudes in `instrument`
+#   reference_instrument=NAME      sources get their S/N in this one, and keep their magnitudes in `instrument`
 #   size=128                       pixels on a side
 #   lens_light=subtracted          only the lens galaxy's noise stays; or present, or none
 #   sources=FILE                   your own galaxies, from `simlens sources`
