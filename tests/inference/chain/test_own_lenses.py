@@ -44,7 +44,7 @@ def test_there_is_a_report_and_every_model_whatever_the_statuses(lenses, model, 
     report = sl.run(**lenses(("a", "V", 0)), model=model)
     (row,), page = read_table(report.with_name("imaging.csv"), []), report.read_text()
     assert (row.text("status"), row.number("einstein_radius"), row.boolean("detected")) == ("poor_fit", 1.1, False)
-    assert "None of the 1 lenses" in page and "Check the PSF" in page and "<img" in page
+    assert "No lens could be judged" in page and "Check the PSF" in page and "<img" in page
     assert not report.with_name("posterior.csv").exists()
     assert "Lenses with a verdict: 0 of 1" in caplog.text
 
