@@ -115,8 +115,12 @@ def test_the_fit_finds_the_lens_and_leaves_noise(device, scene, hst):
     np.testing.assert_allclose(lens.einstein_radius * 0.05, 1.1, rtol=0.01)
     np.testing.assert_allclose(lens.axis_ratio, 0.7, atol=0.05)
     assert 0.75 < fit.residual.square().mean() < 1, "noise, less what the source absorbs"
-    significance = matched_filter(fit, Frame.of(fit), (0.07, 0.25), 64)[0]
-    assert float(significance.square().mean().sqrt()) == pytest.approx(1, abs=0.3)
+
+
+def test_the_matched_filter_has_unit_variance_on_noise(device, scene, hst):
+    fit = fit_from_nearby(Renderer(hst, device).observe(scene[[0] * 48]), scene)
+    variance = matched_filter(fit, Frame.of(fit), (0.07,), 32)[0].square().mean((1, 2, 3))
+    assert float(variance.mean()) == pytest.approx(1, abs=2 * float(variance.std()) / 48**0.5)
 
 
 def test_the_matched_filter_predicts_and_finds_a_subhalo(device, scene, hst):

@@ -65,6 +65,12 @@ def test_the_gradient_is_the_derivative_of_the_evidence(solution):
     np.testing.assert_allclose(off.uphill.cpu(), differences, rtol=0.02, atol=0.01 * np.abs(differences).max())
 
 
+def test_the_posterior_is_the_evidence_times_the_gaussian_prior(solution):
+    prior, off = torch.distributions.Normal(solution.mass.mean, solution.mass.width), solution.moved(0.1)
+    log_prior = (prior.log_prob(off.parameters) - prior.log_prob(prior.mean)).sum()
+    assert off.log_posterior - off.log_evidence == pytest.approx(float(log_prior))
+
+
 def test_an_optimum_on_the_edge_of_the_regularisations_range_is_flagged(solution):
     everywhere = np.ones(solution.cutout.pixels.shape, bool)
     assert _status(replace(solution, log_strength=LOG_STRENGTHS[1]), everywhere) == "regularisation_at_limit"

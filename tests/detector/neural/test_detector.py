@@ -93,17 +93,13 @@ def test_a_shipped_model_is_small_and_fully_calibrated(name):
 
 def test_subhaloes_are_told_from_smooth_lenses_and_zero_masses_are_not(device, detector, mocks, hst):
     renderer = Renderer(hst, device)
-    smooth = detector(mocks.observation)
+    smooth = detector(renderer.observe(mocks.scene))
     heavy, weightless = (detector(renderer.observe(on_the_ring(mocks.scene, mass))) for mass in (1e10, 0.0))
-
-    def auc(found):
-        return stats.mannwhitneyu(found.score, smooth.score, nan_policy="omit").statistic / 60**2
-
     assert not smooth.detected.any()
     assert (smooth.status == "ok").sum() >= 58
-    assert auc(heavy) > 0.8
+    assert stats.mannwhitneyu(heavy.score, smooth.score, nan_policy="omit").statistic / 60**2 > 0.8, "the AUC"
     assert heavy.detected.mean() > 0.2
-    assert auc(weightless) == pytest.approx(0.5, abs=0.1)
+    np.testing.assert_allclose(weightless.score, smooth.score, atol=0.05)
 
 
 def test_the_blind_fit_finds_the_einstein_radius(detector, mocks):
@@ -117,8 +113,8 @@ def test_a_score_is_the_same_alone_in_a_batch_and_in_any_flux_unit(detector, moc
     batch = detector(type(observation).join([mocks.observation[:6], observation]))
     rescaled = detector(replace(observation, image=1000 * observation.image, noise=1000 * observation.noise))
     assert alone.detected[0]
-    assert batch.score[6] == pytest.approx(alone.score[0], abs=0.15)
-    assert rescaled.score[0] == pytest.approx(alone.score[0], abs=0.15)
+    assert batch.score[6] == pytest.approx(alone.score[0], abs=0.05)
+    assert rescaled.score[0] == pytest.approx(alone.score[0], abs=0.05)
 
 
 def test_a_detection_is_placed_in_the_pixels_of_any_cutout(detector, clumpy):
@@ -129,13 +125,15 @@ def test_a_detection_is_placed_in_the_pixels_of_any_cutout(detector, clumpy):
         np.testing.assert_allclose([found.x_pixel[0], found.y_pixel[0]], np.subtract(place, corner), atol=4)
 
 
-@pytest.mark.parametrize(("shift", "scored"), [((4, 2), 35), ((-5, 7), 35), ((14, -8), 0), ((0, 26), 0)])
-def test_a_lens_off_the_middle_is_found_or_refused_but_never_a_detection(detector, mocks, shift, scored):
+@pytest.mark.parametrize(
+    ("shift", "status"), [((4, 2), "ok"), ((-5, 7), "ok"), ((14, -8), "off_centre"), ((0, 26), "off_centre")]
+)
+def test_a_lens_off_the_middle_is_found_or_refused_but_never_a_detection(detector, mocks, shift, status):
     observation = mocks.observation[:40]
     moved = {name: getattr(observation, name).roll(shift, (1, 2)) for name in ("image", "noise")}
     found = detector(replace(observation, **moved))
     assert not found.detected.any()
-    assert (found.status == "ok").sum() >= scored
+    assert (found.status == status).sum() >= 38
 
 
 def test_masked_pixels_are_ignored(detector, clumpy):
@@ -237,7 +235,7 @@ def test_the_lens_galaxy_is_subtracted_wherever_it_lies_in_a_mixed_batch(device,
     mixed, alone = detector(type(raw).join([raw, subtracted, raw])), detector(moved)
     assert mixed.detected.all()
     assert alone.detected[0]
-    np.testing.assert_allclose(mixed.score[:2], [detector(raw).score[0], detector(subtracted).score[0]], atol=0.15)
+    np.testing.assert_allclose(mixed.score[:2], [detector(raw).score[0], detector(subtracted).score[0]], atol=0.05)
     np.testing.assert_allclose([alone.x_pixel[0], alone.y_pixel[0] + 14], place, atol=4)
 
 

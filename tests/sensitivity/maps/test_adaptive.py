@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy import stats
 
 from detector.detections import Detections
 from sensitivity.maps.adaptive import measure_maps, representative
@@ -14,14 +15,14 @@ from simlens import MassFunction
 from tests.sensitivity.oracles import Oracle, PredictingOracle, measured_map, true_map, true_threshold
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [(PredictingOracle, 0.1), (Oracle, 0.25)])
+@pytest.mark.parametrize(("kind", "tolerance"), [(PredictingOracle, 0.06), (Oracle, 0.1)])
 def test_verdicts_set_the_map(sample, kind, tolerance):
     oracle = kind(width=0.08)
     oracle.host = sample.host(0)
     measured, truth = measured_map(sample, 0, oracle, 400), true_map(sample, 0)
     ratio = measured.expected(MassFunction()) / truth.expected(MassFunction())
     assert oracle.calls == measured.header["CALLS"] <= 400
-    assert ratio == pytest.approx(1, abs=tolerance)
+    assert ratio == pytest.approx(1, abs=2 * measured.header["MUERROR"])
     assert 0.01 < measured.header["MUERROR"] < tolerance
     assert np.array_equal(np.isnan(measured.log_mass), np.isnan(truth.log_mass))
     assert len(np.unique(measured.log_mass)) > 100, "masses are interpolated, not rounded to the ladder"
@@ -45,8 +46,12 @@ def test_detail_that_a_map_cannot_resolve_still_counts(sample):
     oracle.host = sample.host(0)
     x, y, inside = map_grid(oracle.host, 0.1)
     truth = cold.above(rippled(x, y, oracle.host)[inside]).sum()
-    maps = (measured_map(RippledSample(**vars(sample) | {"seed": seed}), 0, oracle, 160) for seed in range(8))
-    assert np.mean([cold.above(one.log_mass[inside]).sum() for one in maps]) == pytest.approx(truth, rel=0.15)
+    maps = (measured_map(RippledSample(**vars(sample) | {"seed": seed}), 0, oracle, 160) for seed in range(16))
+    ratios, errors = np.array(
+        [(cold.above(one.log_mass[inside]).sum() / truth, one.header["MUERROR"]) for one in maps]
+    ).T
+    assert ratios.mean() == pytest.approx(1, abs=0.06), "2.5 standard errors"
+    assert 0.005 < stats.chi2(16).cdf(np.square((ratios - 1) / errors).sum()) < 0.995, "the stated errors are right"
 
 
 @given(arrays(float, (8, 30), elements=st.floats(7, 11) | st.just(np.inf)), st.floats(7, 11))

@@ -29,7 +29,7 @@ def test_a_trained_model_opens_safely_and_scores_as_it_was_calibrated(device, tm
     generator = MockGenerator(split="validation", subhaloes="none", multipoles=0.02, population={"model": "wide"})
     scores = detector.model.score(generator(range(2 * 10**9, 2 * 10**9 + 20)).observation.to("cpu"))[0]
     assert detector.model.fit.multipoles == 0.02
-    assert np.nanmax(scores) == pytest.approx(detector.model.calibration["ideal"].top_scores[0], abs=0.15)
+    assert np.nanmax(scores) == pytest.approx(detector.model.calibration["ideal"].top_scores[0], abs=0.05)
     modified = path.stat().st_mtime_ns
     assert train(out=tmp_path, start_from="m1", multipoles=0.02, **TINY).stat().st_mtime_ns == modified
 
