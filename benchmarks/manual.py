@@ -1,6 +1,6 @@
 """Run every `simlens` line of the README and the manual, in order and in one folder, with its sizes cut to the least.
 
-Launcher keys are left out: cluster.py and the tests try those.
+Launcher keys are left out: cluster.py and the tests try those. The tests also run the lines with `_target_`.
 """
 
 import os
@@ -39,7 +39,8 @@ def shrunk(function):
 
 
 def write_inputs():
-    Path("camera.yaml").write_text(CAMERA)
+    for name in ("camera.yaml", "my_camera.yaml"):
+        Path(name).write_text(CAMERA)
     table = write_lens_table(".", MockGenerator(subhaloes="none", lens_light="present")(1).observation, ["mine"])
     header, row = table.read_text().splitlines()
     table.write_text(f"{header},log_stellar_mass,r_eff_kpc\n{row},11,5\n")
@@ -60,7 +61,7 @@ if __name__ == "__main__":
     for command, (name, _) in COMMANDS.items():
         setattr(import_module(name), command, shrunk(getattr(import_module(name), command)))
     text = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-    lines, failed = re.findall(rf"^simlens (?:{'|'.join(COMMANDS)})\b.*", text, re.MULTILINE), []
+    lines, failed = re.findall(rf"^simlens (?:{'|'.join(COMMANDS)})\b(?!.*_target_).*", text, re.MULTILINE), []
     for line in lines:
         sys.argv = [word for word in shlex.split(line, comments=True) if not word.startswith(("hydra", "worker"))]
         try:
