@@ -23,9 +23,10 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/lint-imports
 
 # The manual, as site/index.html. It runs the tutorial and the notebooks, and any warning or broken link fails it.
+# Each notebook imports torch anew, which takes far longer unless Python may keep its bytecode.
 docs: $(VENV)/.installed-docs
 	rm -rf site build/docs
-	OMP_NUM_THREADS=1 $(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs \
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs \
 		--doctree-dir build/docs/doctrees . build/docs/site
 	mv build/docs/site site
 
