@@ -53,6 +53,7 @@ def test_an_object_with_the_four_members_runs_the_whole_chain(tmp_path):
     summary = json.loads(report.with_name("summary.json").read_text())
     assert (summary["detector"]["model"], summary["posterior"]["lenses"]) == ("Lopsided", 2)
     assert {one.header["DETECTOR"] for one in sl.PopulationTrials.load(tmp_path).maps} == {"lopsided é"}
+    assert report.read_text().count("src=") == 3, "an excess that so few trials cannot measure gets no figures"
     changed = Lopsided()
     changed.fingerprint = "retrained"
     with pytest.raises(sl.InputError, match="different run"):

@@ -148,13 +148,10 @@ def test_a_library_from_the_command_line_feeds_mocks(simlens, tmp_path, library)
 
 def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path, monkeypatch):
     small = "lenses=2", "calls=30"
-    chain = "run", *small, "trials=60", "half_mode_masses=[9]", "cutoffs=[9]", "out=chain"
-    (report,) = simlens(*chain)
+    monkeypatch.setattr("sensitivity.trials.PopulationTrials.is_measured", True)  # Or the report omits the excess.
+    (report,) = simlens("run", *small, "trials=60", "half_mode_masses=[9]", "cutoffs=[9]", "out=chain")
     page, summary = Path(report).read_text(), json.loads((tmp_path / "chain" / "summary.json").read_text())
-    assert page.count('src="data:image/png;base64,') == page.count("src=") == 3, "too few trials to show an excess"
-    monkeypatch.setattr("sensitivity.trials.PopulationTrials.is_measured", True)
-    Path(report).unlink()
-    assert Path(*simlens(*chain)).read_text().count('src="data:image/png;base64,') == 5
+    assert page.count('src="data:image/png;base64,') == page.count("src=") == 5
     assert "no limit is quoted" in page
     assert [survey["lenses"] for survey in summary["larger_surveys"]] == [100, 1000]
     assert yaml.safe_load((tmp_path / "chain" / "config.yaml").read_text())["config"]["trials"] == 60
