@@ -52,12 +52,13 @@ def direct_image(scene, renderer):
     columns = x[near], y[near], haloes.x[0], haloes.y[0], haloes.strength[0], haloes.scale[0]
     exact = torch.from_numpy(nfw_sum(*(column.numpy() for column in columns)))
     rays[..., near] = smooth[..., near] - exact
-    return convolve(ray_tracing.lensed_light(brightness, scene.source, rays, grid), renderer.psf.double())
+    return convolve(grid.pixelate(ray_tracing.lensed_light(brightness, scene.source, rays)), renderer.psf.double())
 
 
 def measure(relation, factor, populations, seed):
     generator = MockGenerator(
         device="cpu",
+        dark_matter="paper",
         seed=seed,
         lens_light="none",
         haloes={"relation": relation, "concentration_factor": factor},

@@ -44,19 +44,19 @@ psf: {diameter: 2.4, obscuration: 0.33, wavelength: 1.2, blur: 0.06}
 """
 CASES = {
     "sources": "sources",
-    "mock-small": "mock n=100",
-    "mock-large": "mock n=10000",
+    "mock-small": "mock dark_matter=paper n=100",
+    "mock-large": "mock dark_matter=paper n=10000",
     "detect-small": "detect input=mock-small/catalogue.h5",
     "detect-large": "detect input=mock-large/catalogue.h5",
-    "sensitivity-small": "sensitivity lenses=1",
-    "sensitivity-large": "sensitivity lenses=10",
-    "excess-small": "excess lenses=1 trials=200",
+    "sensitivity-small": "sensitivity dark_matter=paper lenses=1",
+    "sensitivity-large": "sensitivity dark_matter=paper lenses=10",
+    "excess-small": "excess dark_matter=paper lenses=1 trials=200",
     "posterior-small": "posterior sensitivity=maps-100.fits detections=found-100.csv",
     "posterior-large": "posterior sensitivity=maps-100000.fits detections=found-100000.csv",
     "imaging-small": "imaging input=cutouts/lenses.csv",
     "forecast-small": "forecast lenses=100",
     "forecast-large": "forecast lenses=100000",
-    "run": "run",
+    "run": "run dark_matter=paper",
     "train": "train start_from=m2 instrument=camera.yaml multipoles=0.01 images.training=2000 images.validation=300 "
     "images.calibration=2000 images.real_calibration=1000",
 }

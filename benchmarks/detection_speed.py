@@ -48,9 +48,9 @@ if __name__ == "__main__":
         bare = seconds(lambda: network(images).cpu(), 4) / len(images)
     report("bare ResNet-50", bare, bare)
     for case, (model, count, keys) in CASES.items():
-        score = partial(NeuralDetector(model), MockGenerator(seed=102, **keys)(count).observation)
+        score = partial(NeuralDetector(model), MockGenerator(seed=102, dark_matter="paper", **keys)(count).observation)
         report(case, seconds(score, 2) / count, bare)
     with tempfile.TemporaryDirectory() as folder:
-        catalogue = mock(n=1000, seed=102, out=Path(folder, "mock"))
+        catalogue = mock(n=1000, seed=102, dark_matter="paper", out=Path(folder, "mock"))
         command = [sys.executable, "-m", "simlens.scripts.cli", "detect", f"input={catalogue}", f"out={folder}/found"]
         report("simlens detect, 1,000 images", seconds(partial(subprocess.run, command, check=True), 1) / 1000, bare)

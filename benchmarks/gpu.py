@@ -67,7 +67,11 @@ class Stopwatch:
 
 def mocks(watch):
     """Whole mocks: lenses, haloes, S/N, lens light and noise. No call repeats a mock."""
-    cases = {"no subhaloes": {"subhaloes": "none"}, "750 subhaloes on average": {"f_sub": F_SUB_FOR_750}}
+    cases = {
+        "no subhaloes": {"subhaloes": "none"},
+        "750 subhaloes on average": {"f_sub": F_SUB_FOR_750, "dark_matter": "paper"},
+        "dark_matter=standard": {},
+    }
     for case, keys in cases.items():
         generator, index = MockGenerator(device=watch.device, **keys), itertools.count()
         for count in (watch.size(cpu=4, gpu=256), watch.size(cpu=16, gpu=8192)):
@@ -77,17 +81,17 @@ def mocks(watch):
 
 def verdicts(watch):
     detector, counts = NeuralDetector("m1", device=watch.device), (watch.size(2, 64), watch.size(8, 4096))
-    observation = MockGenerator(device=watch.device)(counts[1]).observation
+    observation = MockGenerator(device=watch.device, dark_matter="paper")(counts[1]).observation
     for count in counts:
         yield "m1", count, count / watch.typical(partial(detector, observation[:count])), "verdicts/s"
 
 
 def maps(watch):
     """The whole command, with its files and figures."""
-    count, calls = watch.size(cpu=1, gpu=16), watch.size(cpu=40, gpu=600)
+    count, calls = watch.size(cpu=1, gpu=8), watch.size(cpu=40, gpu=600)
     watch.once(partial(command, sensitivity, watch, lenses=1, calls=10))
     seconds = watch.once(partial(command, sensitivity, watch, lenses=count, calls=calls))
-    yield f"m1, at most {calls} verdicts a map", count, seconds / count, "s/map"
+    yield f"m1, dark_matter=standard, at most {calls} verdicts a map", count, seconds / count, "s/map"
 
 
 def training(watch):

@@ -57,6 +57,8 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=SKIES)
     parser.add_argument("--worker", type=int)
     options = parser.parse_args()
-    folder = excess(**keys(options.model), worker=options.worker, out=scratch(f"excess-{options.model}").folder).parent
+    folder = excess(
+        **keys(options.model), dark_matter="paper", worker=options.worker, out=scratch(f"excess-{options.model}").folder
+    ).parent
     if not options.worker:
         ship(options.model, folder)

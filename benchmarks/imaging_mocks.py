@@ -57,7 +57,12 @@ def command(seed):
     """Each subhalo has twice the mass of the linear limit at its place."""
     systematics = Systematics(noise_correlation=0.2, psf_variation=0.05, psf_error=0.02, galaxy_structure=0.05)
     sky = SkySettings(
-        seed=seed, population=BRIGHT, lens_light="present", systematics=systematics, haloes=KINDS["pseudo_jaffe"]
+        seed=seed,
+        dark_matter="paper",
+        population=BRIGHT,
+        lens_light="present",
+        systematics=systematics,
+        haloes=KINDS["pseudo_jaffe"],
     )
     sample, random, images, truth = LensSample.drawn(sky, 20), np.random.default_rng(seed), [], []
     for lens in range(20):
@@ -97,7 +102,9 @@ def command(seed):
 
 
 def refits(seed):
-    sample = LensSample.drawn(SkySettings(seed=seed, population=BRIGHT, haloes=KINDS["pseudo_jaffe"]), 4)
+    sample = LensSample.drawn(
+        SkySettings(seed=seed, dark_matter="paper", population=BRIGHT, haloes=KINDS["pseudo_jaffe"]), 4
+    )
     parts = scratch(f"refits-{seed}").gather("lenses", len(sample), 1, partial(_refit, sample))
     rows = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
     print(*rows, sep="\n")

@@ -30,7 +30,7 @@ PIXELS, PASSES, COLD = 200, 4, MassFunction()
 
 
 def benchmark_sample():
-    return LensSample.drawn(SkySettings(), 100), NeuralDetector("m1", conditions="ideal")
+    return LensSample.drawn(SkySettings(dark_matter="paper"), 100), NeuralDetector("m1", conditions="ideal")
 
 
 def benchmark_maps():
@@ -75,6 +75,7 @@ def concentration():
     for factor in (0.5, 1, 3):
         keys = {
             "lenses": 10,
+            "dark_matter": "paper",
             "haloes": {"concentration_factor": factor},
             "out": scratch(f"concentration-{factor}").folder,
         }

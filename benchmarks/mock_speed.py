@@ -104,7 +104,7 @@ def compare(size, haloes, options):
 def interfaces(options):
     """Mocks as users draw them: lenses, S/N, lens light and haloes included, and on the command line files too."""
     for subhaloes in ("none", "training", "population"):
-        generator = MockGenerator(subhaloes=subhaloes, device=options.device)
+        generator = MockGenerator(subhaloes=subhaloes, dark_matter="paper", device=options.device)
         row = {"subhaloes": subhaloes}
         for batch in options.batches:
             row[f"python_batch_{batch}_ms"] = (
@@ -112,7 +112,13 @@ def interfaces(options):
             )
         for count in (1, 256, 5000):
             with tempfile.TemporaryDirectory() as out:
-                keys = f"n={count}", f"subhaloes={subhaloes}", f"device={options.device}", f"out={out}"
+                keys = (
+                    f"n={count}",
+                    "dark_matter=paper",
+                    f"subhaloes={subhaloes}",
+                    f"device={options.device}",
+                    f"out={out}",
+                )
                 start = time.perf_counter()
                 subprocess.run(
                     [sys.executable, "-m", "simlens.scripts.cli", "mock", *keys],

@@ -28,7 +28,7 @@ def table(name, *rows):
 
 
 def chain(worker):
-    folder = run(input=SLACS, out=scratch("slacs-run").folder, worker=worker).parent
+    folder = run(input=SLACS, dark_matter="paper", out=scratch("slacs-run").folder, worker=worker).parent
     for name in ("detections.csv", "imaging.csv", "summary.json"):
         shutil.copy(folder / name, FOLDER / f"slacs_{name}")
     shutil.copy(next(folder.glob("lenses/*J0946*")), ROOT / "docs" / "figures" / "j0946.png")

@@ -8,4 +8,6 @@
 #   instrument=hst_acs|euclid_vis   which shipped results to use; they are for ideal mocks
 #   model=m1|m2|m3                  for Hubble, the detector that allows multipoles of 0, 1% or 3%
 #   results=FOLDER                  of your own `simlens excess`, for any other instrument or sample
-defaults: [base, _self_]
+#
+# The shipped results are of dark_matter=paper, which has subhaloes alone.
+defaults: [base, dark_matter: null, _self_]

@@ -12,4 +12,4 @@
 #   trainer.devices=1          GPUs, or CPU processes, that share each batch
 #   trainer.precision=32-true  or bf16-mixed, the default on a GPU that has it
 #   detector.width=8           of the ResNet-50; 64 is its full width
-defaults: [base, detector: residuals, _self_]
+defaults: [base, dark_matter: standard, detector: residuals, _self_]

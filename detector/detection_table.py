@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 KIND, FORMAT_VERSION = "simlens detection table", 2
 _SHOWN = "name", "band", "score", "detected", "status", "x_pixel", "y_pixel"
-_COLUMNS = *_SHOWN, "fingerprint", "identity", "format_version"
+_COLUMNS = *_SHOWN, "fingerprint", "identity", "dark_matter", "format_version"
 _DECIMALS = {"score": 3, "x_pixel": 1, "y_pixel": 1}
 _MASS = "log_subhalo_mass_pseudo_jaffe"
 _MEASURED = _MASS, f"{_MASS}_error", "lens_x_pixel", "lens_y_pixel"
@@ -50,6 +50,8 @@ class Verdict:
     y_pixel: float = math.nan
     identity: str | None = None
     halo: MeasuredHalo | None = None
+    dark_matter: str | None = None
+    """For a mock with a whole population, the label of its model."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,7 +132,7 @@ def read_verdicts(path: str | Path) -> list[Verdict]:
     for row in read_table(path, ["name", "detected"]):
         row.check_format(KIND, FORMAT_VERSION)
         name, band, status = row.text("name"), row.label("band"), row.text("status", OK)
-        labels = {"fingerprint": row.text("fingerprint", None), "identity": row.text("identity", None)}
+        labels = {column: row.text(column, None) for column in ("fingerprint", "identity", "dark_matter")}
         if status.casefold() != OK:
             verdicts.append(Verdict(name, status, False, band=band, **labels))  # type: ignore[arg-type]
             continue

@@ -12,6 +12,7 @@ import torch
 from detector.choice import ImageKind
 from detector.detections import Detector
 from detector.prepare.cutouts import load_row, prepare
+from detector.selection import judge_simulated
 from simlens.lens_table import LensRow, read_lens_table
 from simlens.lens_table.rows import files_of
 from simlens.mocks.catalogue import Catalogue, is_catalogue
@@ -53,7 +54,10 @@ class MockImages:
         haloes = mocks.scene.subhaloes
         heaviest = np.zeros(len(rows)) if haloes is None else haloes.mass.cpu().numpy().max(1, initial=0)
         labels = {"name": np.array(mocks.names), "identity": np.array(mocks.identities), "heaviest": heaviest}
-        return vars(detector(mocks.observation)) | labels
+        if mocks.config.subhaloes == "population":
+            labels["dark_matter"] = np.full(len(rows), mocks.dark_matter.label)
+        noise = mocks.config.camera().point_source_noise
+        return vars(judge_simulated(detector, mocks.observation, mocks.scene, noise)) | labels
 
     def _rows(self, rows: range) -> Mocks:
         return self.mocks[rows.start : rows.stop] if isinstance(self.mocks, Mocks) else self.mocks.mocks(rows)

@@ -54,7 +54,7 @@ class HeldOut:
         columns = []
         for mass, count in zip(masses, random.multinomial(lenses, shares), strict=True):
             trials = self.trials[mass]
-            rows = random.choice(len(trials.lens), count, p=trials.weight / trials.weight.sum())
+            rows = random.choice(len(trials.lens), count, p=(weight := trials.weight * trials.kept) / weight.sum())
             columns.append((trials.lens[rows], trials.detected[rows], trials.score[rows]))
         lens, detected, score = map(np.concatenate, zip(*columns, strict=True))
         return Survey(self.exposure.select(lens), detected, score)
@@ -74,7 +74,7 @@ class HeldOut:
         for sign, trials in ((0.5, self.trials[None]), (-0.5, self.trials[log_m_hm])):
             survey = Survey(self.exposure.select(trials.lens), trials.detected, trials.score)
             cold, warm = self.terms[term].of_each_lens(survey, trials.experiment.mass_function.f_sub, models)
-            values = sign * trials.weight * (cold - warm) / len(cold)
+            values = sign * trials.weight * trials.kept * (cold - warm) / len(cold)
             groups = [values[trials.stratum == stratum] for stratum in np.unique(trials.stratum)]
             mean, variance = mean + values.sum(), variance + sum(len(group) * group.var() for group in groups)
         return float(mean), float(np.sqrt(variance))

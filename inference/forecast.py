@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from inference.inputs import check_shape, read_rate_factor
+from inference.inputs import check_dark_matter, check_shape, read_rate_factor
 from inference.likelihoods.rate_factor import RateFactor
 from inference.simulated_surveys import ForecastRow, SimulatedSurveys
 from sensitivity.excess.experiments import Fraction
 from sensitivity.maps import Exposure, read_maps
 from sensitivity.trials import PopulationTrials, maps_file
 from simlens.dark_matter.mass_function import MassFunction, Shape, describe_shape
+from simlens.dark_matter.model import ModelName
 from simlens.runtime.errors import InputError
 from simlens.runtime.results import Figure, Result
 from simlens.runtime.runs import RunSettings, open_run
@@ -68,6 +69,8 @@ class Forecast(Result):
     """For comparison: what the maps of real SLACS lenses expect under the same truth."""
     log_m_hm: float | None = None
     """The truth; None is CDM."""
+    dark_matter: str = "paper"
+    """The label of the model that the trials were made under."""
 
     def __str__(self) -> str:
         last = self.rows[-1]
@@ -81,7 +84,7 @@ class Forecast(Result):
         each, real = self.rows[-1].detections / self.rows[-1].lenses, self.real_detections_per_lens
         beside = "" if math.isnan(real) else f", where real SLACS lenses in Hubble images expect {real:.1g}"
         images = self.images.replace("unstated", "unstated conditions")
-        return f"That is for {images}: {each:.2g} detections a lens{beside}."
+        return f"That is for {images} and dark_matter={self.dark_matter}: {each:.2g} detections a lens{beside}."
 
     def table(self) -> "Table":
         """A row for each size of survey. A limit that would restate the prior is NaN."""
@@ -128,7 +131,8 @@ class Forecast(Result):
             numbers: list[Any] = [row.number(name, None) for name in names[1:]]
             rows.append(ForecastRow(int(row.number("lenses")), *numbers))
         real = first.number("real_detections_per_lens", math.nan)
-        return cls(rows, first.text("images", cls.images), real, first.number("log_m_hm", None))
+        truth = first.number("log_m_hm", None), first.text("dark_matter", cls.dark_matter)
+        return cls(rows, first.text("images", cls.images), real, *truth)
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -158,6 +162,8 @@ class ForecastSettings(SurveySettings, RunSettings):
     model: Literal["m1", "m2", "m3"] = "m2"
     results: PathText | None = None
     """The folder of a `simlens excess`, in place of the shipped results for `instrument` and `model`."""
+    dark_matter: ModelName | None = None
+    """That of the results, and the shipped ones are of `paper`. If it is given, results of another are refused."""
 
 
 def shipped_trials(model: str = "m2") -> PopulationTrials:
@@ -176,7 +182,8 @@ def forecast_surveys(trials: PopulationTrials, **keys: Any) -> Forecast:
     config = parse(SurveySettings, keys)
     shape = config.mass_function or trials.shape
     check_shape(trials.excess.mass_function, shape)
-    return _simulated(config, Exposure.of(trials.maps), RateFactor.of(trials.excess, shape), "unstated")
+    check_dark_matter(exposure := Exposure.of(trials.maps), [trials.excess.dark_matter], "trials")
+    return _simulated(config, exposure, RateFactor.of(trials.excess, shape), "unstated")
 
 
 def forecast(**keys: Any) -> Path:
@@ -185,6 +192,11 @@ def forecast(**keys: Any) -> Path:
     model = config.model if config.instrument == "hst_acs" else f"euclid_{config.model}"
     results = Results.shipped(model) if config.results is None else Results(Path(config.results))
     exposure = Exposure.of(read_maps(results.sensitivity))
+    if config.dark_matter not in (None, exposure.dark_matter.split()[0]):
+        raise InputError(
+            f"These results are of dark_matter={exposure.dark_matter}: run `simlens excess "
+            f"dark_matter={config.dark_matter}`, and give its folder as results=."
+        )
     factor = read_rate_factor(results.excess, exposure, config.mass_function or "lovell2020")
     with open_run("forecast", config, [results.sensitivity, results.excess]) as run:
         if not run.finished("forecast.csv"):
@@ -202,5 +214,6 @@ def _simulated(config: SurveySettings, exposure: Exposure, factor: RateFactor, i
     sizes = [size for power in range(1, 7) for size in (10**power, 3 * 10**power) if size < config.lenses]
     rows = [SimulatedSurveys.simulate(exposure, n, truth, factor, random).row for n in [*sizes, config.lenses]]
     kinds = " and ".join(sorted({header.get("IMAGES", images) for header in exposure.headers}))
-    real = -np.expm1(-Exposure.of(read_maps(_REAL_MAPS)).expected([truth])).mean()
-    return Forecast(rows, kinds, float(real), config.log_m_hm)
+    real = Exposure.of(read_maps(_REAL_MAPS))
+    chance = -np.expm1(-real.expected([truth])).mean() if real.dark_matter == exposure.dark_matter else math.nan
+    return Forecast(rows, kinds, float(chance), config.log_m_hm, exposure.dark_matter)

@@ -14,6 +14,7 @@ from inference.likelihoods.survey import Survey
 from sensitivity.excess import measurement
 from sensitivity.maps.map import Exposure
 from simlens.dark_matter.mass_function import Shape, describe_shape
+from simlens.dark_matter.model import check_same_model
 from simlens.observing.identity import content_of, same_lens
 from simlens.profiles.haloes import PseudoJaffe
 from simlens.runtime.errors import InputError
@@ -71,6 +72,7 @@ def join(exposure: Exposure, verdicts: Sequence[Verdict], shape: Shape = "lovell
     detected, score = np.array([(verdict.detected, verdict.score) for verdict in used.values()]).T
     survey = Survey(exposure.select(list(used)) if left_out else exposure, detected > 0, score, shape=shape)
     check_detector(survey.exposure.headers, (verdict.fingerprint for verdict in verdicts), "detections")
+    check_dark_matter(survey.exposure, {verdict.dark_matter for verdict in used.values()}, "detections")
 
     definitions = {header["MASSDEF"] for header in survey.exposure.headers if "MASSDEF" in header}
     if len(definitions) > 1 or PseudoJaffe.mass_definition in definitions:
@@ -97,6 +99,13 @@ def check_detector(headers: Iterable[Mapping[str, Any]], fingerprints: Iterable[
         )
 
 
+def check_dark_matter(exposure: Exposure, labels: Iterable[str | None], what: str) -> None:
+    """Refuse `what` unless it is of the maps' model. Maps that state none suit any settings of `paper`."""
+    stated = any("DARKMAT" in header for header in exposure.headers)
+    theirs = (label if stated else label and label.split()[0] for label in labels)
+    check_same_model([exposure.dark_matter, *theirs], f"The maps and the {what}")
+
+
 def check_shape(described: str, shape: Shape) -> None:
     """Refuse an excess that was measured with another mass function than `shape`."""
     if described != describe_shape(shape):
@@ -109,6 +118,9 @@ def read_rate_factor(path: str | Path, exposure: Exposure, shape: Shape = "lovel
     """E from an `excess.csv`. Where it has no `rate_factor` column, its `excess` stands in."""
     rows = read_table(path, ["experiment", "log_m_hm", "excess", "excess_error"])
     check_detector(exposure.headers, (row.text("fingerprint", None) for row in rows), "excess")
+    # Our own files from before the models had names are of `paper`. Other codes' are taken on trust.
+    labels = (row.text("dark_matter", "paper" if row.label("fingerprint") else None) for row in rows)
+    check_dark_matter(exposure, labels, "excess")
     points = []
     for row in rows:
         row.check_format(measurement.KIND, measurement.FORMAT_VERSION)

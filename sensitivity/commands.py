@@ -12,6 +12,7 @@ from sensitivity.samples.sample import LensSample
 from sensitivity.samples.selection import SampleSettings, Selection
 from sensitivity.trials import PopulationTrials, require_injections, run_trials
 from simlens.dark_matter.mass_function import MassFunction
+from simlens.dark_matter.model import DarkMatter
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.runtime.runs import Run, open_run
 from simlens.runtime.settings import fields_of, parse, settings
@@ -53,7 +54,8 @@ def sensitivity(**keys: Any) -> Path:
     with open_run("sensitivity", config, selection.inputs) as run:
         if not run.finished("sensitivity.fits"):
             sample = selection.sample(run.shards)
-            sample = replace(sample, haloes=config.mapped_haloes() or sample.haloes)
+            if haloes := config.mapped_haloes():
+                sample = replace(sample, dark_matter=DarkMatter(name="paper", haloes=haloes))
             maps = map_sensitivity(sample, detector, shards=run.shards, **fields_of(config, MapSettings))
             store_maps(run, maps)
             run.save_summary(

@@ -15,7 +15,7 @@ from simlens.runtime.storage import read_json, write_json
 if TYPE_CHECKING:
     from simlens.runtime.results import Figure
 
-KIND, FORMAT_VERSION = "simlens pseudo-mass function", 1
+KIND, FORMAT_VERSION = "simlens pseudo-mass function", 2
 PARAMETERS = ("n_pop", "log_m_pop", "sigma_pop")
 _EDGES = np.linspace(*LOG_MASS_RANGE, 101)
 _LOWEST, _HIGHEST = np.array([-np.inf, 7, 0.2]), np.array([1, 11, 2])
@@ -47,6 +47,7 @@ class PseudoMassFunction:
     chain_length: float
     """In autocorrelation times. Above 50 the chain has converged."""
     fingerprint: str
+    dark_matter: str = "paper"
 
     @classmethod
     def fit(
@@ -92,7 +93,7 @@ class PseudoMassFunction:
         samples = sampler.get_chain(flat=True, thin=sampler.iteration // 100).copy()
         extra = samples[:, 0] * len(relative_mass)
         samples[:, :1] /= exposure.host_mass.mean() * (_boost(samples) @ cold)
-        return cls(samples, extra, length, fingerprint)
+        return cls(samples, extra, length, fingerprint, exposure.dark_matter)
 
     def summary(self) -> dict[str, Any]:
         """16th, 50th and 84th percentiles, and whether the chain converged."""
@@ -111,6 +112,7 @@ class PseudoMassFunction:
             np.array(stored["extra_detections"]),
             stored["chain_length"],
             stored["fingerprint"],
+            stored.get("dark_matter", "paper"),
         )
 
     def plot(self) -> "Figure":

@@ -17,6 +17,7 @@ from sensitivity.pseudo_mass import PseudoMassFunction
 from sensitivity.samples.sample import LensSample
 from sensitivity.samples.selection import Sampled, as_sample
 from simlens.dark_matter.mass_function import MassFunction, Shape
+from simlens.dark_matter.model import DarkMatter, ModelName, check_same_model
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.runtime.errors import InputError
 from simlens.runtime.results import Figure, Result
@@ -119,6 +120,7 @@ def run_trials(
     maps: SensitivityMaps,
     detector: Any = None,
     *,
+    dark_matter: DarkMatter | ModelName | None = None,
     haloes: HaloSettings | Mapping[str, Any] | None = None,
     shards: Shards = IN_MEMORY,
     **keys: Any,
@@ -126,10 +128,11 @@ def run_trials(
     """Show `detector` the same lenses again and again with whole subhalo populations, and count its detections.
 
     Haloes too light to detect still act together, so there are more detections than the maps expect. A limit on the
-    half-mode mass needs this excess. `lenses`, `detector` and `haloes` must be those that `maps` were made with.
-    Further keywords, such as `trials` and `f_sub`, are the fields of `TrialSettings`.
+    half-mode mass needs this excess. `lenses`, `detector`, `dark_matter` and `haloes` must be those that `maps` were
+    made with. Further keywords, such as `trials` and `f_sub`, are the fields of `TrialSettings`.
     """
-    config, sample = parse(TrialSettings, keys), as_sample(lenses, haloes)
+    keys = {"f_sub": dark_matter.f_sub} | keys if isinstance(dark_matter, DarkMatter) else keys
+    config, sample = parse(TrialSettings, keys), as_sample(lenses, dark_matter, haloes)
     judge = chosen(detector, sample.kind)
     require_injections(judge)
     sample, shape = _mapped(sample.ready_for(judge), maps, judge), sample.haloes.mass_function
@@ -165,4 +168,6 @@ def _mapped(sample: LensSample, maps: Sequence[SensitivityMap], detector: "Detec
         for keyword, what in ("IDENTITY", "lens"), ("DETECTOR", "detector"), ("MASSDEF", "halo"), ("CONCREL", "halo"):
             if one.header.get(keyword, ours[keyword]) != ours[keyword]:
                 raise InputError(f"The map of {one.name} was made with another {what}: give the same one here.")
+        if bool(one.layers) != sample.dark_matter.has_planes or "DARKMAT" in one.header:
+            check_same_model([one.dark_matter, sample.dark_matter.label], "The maps and the trials")
     return sample.select([lens for lens in lenses if lens is not None])

@@ -30,10 +30,12 @@ from simlens.dark_matter.concentration import ConcentrationRelation as Concentra
 from simlens.dark_matter.mass_function import MassFunction as MassFunction
 from simlens.dark_matter.mass_function import MassFunctionShape as MassFunctionShape
 from simlens.dark_matter.mass_function import thermal_relic_mass as thermal_relic_mass
+from simlens.dark_matter.model import DarkMatter as DarkMatter
 from simlens.lens_table import LensRow as LensRow
 from simlens.lens_table import read_lens_table as read_lens_table
 from simlens.lens_table import write_lens_table as write_lens_table
 from simlens.lensing.cosmology import distances as distances
+from simlens.lensing.field_haloes import FieldHaloes as FieldHaloes
 from simlens.lensing.scene import Lens as Lens
 from simlens.lensing.scene import LensLight as LensLight
 from simlens.lensing.scene import Scene as Scene
@@ -44,6 +46,7 @@ from simlens.mocks.dataset import MockDataset as MockDataset
 from simlens.mocks.dataset import MockExample as MockExample
 from simlens.mocks.generator import MockGenerator as MockGenerator
 from simlens.mocks.result import Mocks as Mocks
+from simlens.mocks.simulator import Simulator as Simulator
 from simlens.observing.figures import gallery as gallery
 from simlens.observing.instrument import Instrument as Instrument
 from simlens.observing.instrument import load_instrument as load_instrument

@@ -65,6 +65,7 @@ def mock(**keys: Any) -> Path:
             write_catalogue(path, generator.origin, generator.library.stamps, shards)
             catalogue = Catalogue(path)
             run.save_figure("mocks", catalogue.mocks(range(min(8, config.n))).plot())
-            run.save_summary({"mocks": config.n, "subhaloes": catalogue.subhalo_count})
+            counts = {"subhaloes": catalogue.subhalo_count, "field_haloes": catalogue.field_halo_count}
+            run.save_summary({"mocks": config.n, **counts, "dark_matter": generator.dark_matter.label})
         run.shards.discard()
     return path

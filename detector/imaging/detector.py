@@ -17,6 +17,7 @@ from detector.imaging.result import ImageAnalysis
 from detector.imaging.scan import THRESHOLD
 from detector.prepare.cutouts import identity_of, load_row
 from simlens import __version__
+from simlens.dark_matter.model import DarkMatter
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lens_table import LensRow
 from simlens.observing.observation import Observation
@@ -86,8 +87,9 @@ class ImagingDetector(Detector):
 
 def scanned_profile(haloes: HaloSettings) -> str:
     """Which of imaging's own two kinds of halo `haloes` are."""
+    given = DarkMatter(name="paper", haloes=haloes).haloes
     for profile, kind in KINDS.items():
-        if replace(haloes, mass_function=kind.mass_function) == kind:
+        if DarkMatter(name="paper", haloes=kind).haloes == replace(given, mass_function=kind.mass_function):
             return profile
     raise InputError("Imaging has limits only for its own haloes: nfw or pseudo_jaffe, of the usual concentration.")
 

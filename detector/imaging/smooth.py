@@ -16,6 +16,7 @@ from detector.imaging.multistart import smooth_multistart
 from detector.prepare.cutouts import Hints, prepare
 from detector.prepare.neighbours import peaks_in
 from detector.prepare.pixels import LARGEST
+from simlens.dark_matter.galaxies import SATELLITE_REACH
 from simlens.dark_matter.subhaloes import Host
 from simlens.lensing.cosmology import distances
 from simlens.observing.observation import Observation
@@ -23,8 +24,8 @@ from simlens.runtime.settings import PathText, settings
 
 _FIELD = 8.0
 """Arcsec on a side. A larger cutout is cropped."""
-_SATELLITE_REACH, _SATELLITE_GAIN = 1.3, 10.0
-"""A neighbour within so many Einstein radii gets a mass, if that raises the log evidence by this much."""
+_SATELLITE_GAIN = 10.0
+"""A neighbour within `SATELLITE_REACH` gets a mass, if that raises the log evidence by this much."""
 _WORTH_A_FINER_MESH = 5.0
 _BLOB = 0.08
 """Arcsec: the Gaussian width of a small galaxy."""
@@ -115,7 +116,7 @@ def _with_satellites(best: Solution, hints: Hints) -> Solution:
         else [int((neighbours - distance.new_tensor(hints.satellite)).norm(dim=1).argmin())]
     )
     for index in dict.fromkeys(given + distance.argsort()[:2].tolist()):
-        if (stated := index in given) or distance[index] < _SATELLITE_REACH:
+        if (stated := index in given) or distance[index] < SATELLITE_REACH:
             start = torch.cat([neighbours.new_tensor([9.5]), neighbours[index]])
             mass = best.mass.with_halo("pseudo_jaffe", start)
             trial = replace(best, mass=mass, parameters=torch.cat([best.parameters, start])).optimised()

@@ -4,7 +4,7 @@ Any lens is roughly isothermal, and then an image at θ_E + δ has a partner at 
 same surface brightness. That gives the Einstein radius, and a peak well off the ring without a partner is foreign.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from skimage.morphology import h_maxima
 from skimage.segmentation import watershed
 
 from detector.prepare.pixels import Pixels
+from simlens.dark_matter.galaxies import SATELLITE_REACH
 
 _BLUR, _COMPACT = 0.06, 0.4
 """Arcsec."""
@@ -35,6 +36,8 @@ class Surroundings:
     """[n, 2] x and y of each clear foreign peak, in pixels from the middle of the image."""
     mask: np.ndarray
     """True on all foreign light."""
+    centre: np.ndarray
+    """x and y of the lens, in pixels from the middle of the image."""
 
     @classmethod
     def of(cls, pixels: Pixels, einstein_radius: float | None = None) -> Self:
@@ -57,14 +60,19 @@ class Surroundings:
         basins = watershed(-significance, labels, mask=significance > _EDGE)
         mask = ndimage.binary_dilation(np.isin(basins, 1 + np.flatnonzero(foreign)), iterations=2)
         clear = peaks[foreign & (_sample(significance, peaks) > 2 * _PEAK)]
-        return cls(radius, _offsets(clear, light), mask)
+        return cls(radius, _offsets(clear, light), mask, pixels.centre[0].cpu().numpy())
 
     def with_neighbour(self, pixels: Pixels, place: tuple[float, float]) -> Self:
         """With a compact one at `place` pixels from the middle."""
         (row, column), radius = np.indices(self.mask.shape), _COMPACT / float(pixels.pixel_scale)
         disc = np.abs(column + 1j * row - _middle(self.mask) - complex(*place)) < radius
         others = self.neighbours[np.hypot(*(self.neighbours - place).T) > radius]
-        return type(self)(self.einstein_radius, np.vstack([place, others]), self.mask | disc)
+        return replace(self, neighbours=np.vstack([place, others]), mask=self.mask | disc)
+
+    @property
+    def has_satellite(self) -> bool:
+        """Whether a neighbour is so near that the lens is not used to count dark haloes."""
+        return bool((np.hypot(*(self.neighbours - self.centre).T) < SATELLITE_REACH * self.einstein_radius).any())
 
 
 def peaks_in(pixels: Pixels) -> np.ndarray:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from sensitivity.maps.survey import SHOWN
 from sensitivity.samples.sample import LensSample
 from sensitivity.samples.selection import Selection
 from simlens.dark_matter.mass_function import MassFunction
-from simlens.dark_matter.subhaloes import draw_population
+from simlens.lensing.scene import Scene
 from simlens.observing.figures import show_image
 from simlens.observing.observation import Observation
 from simlens.runtime.devices import batch_size
@@ -35,9 +34,12 @@ _COLUMNS = 4
 
 def run_mocks(run: Run, selection: Selection, sample: LensSample, truth: MassFunction) -> dict[str, Any]:
     """Store every result and the report, and give the summary."""
-    detector, observe, size = selection.detector, partial(_observe, sample, truth), batch_size(sample.device, 100, 2000)
-    found = run.shards.gather("survey", len(sample), size, lambda rows: vars(detector(observe(rows))))
+    detector, size = selection.detector, batch_size(sample.device, 100, 2000)
+    found = run.shards.gather(
+        "survey", len(sample), size, lambda rows: vars(sample.judge(detector, *_skies(sample, truth, rows)))
+    )
     labels = {"name": np.array(sample.names), "identity": np.array([one.identity for one in sample.lenses])}
+    labels["dark_matter"] = np.full(len(sample), sample.dark_matter.label)
     verdicts = Verdicts(list(verdicts_in([found | labels], detector.fingerprint)))
     verdicts.save(run.path / "detections.csv")
     trials = stored_trials(run, selection, sample)
@@ -53,7 +55,8 @@ def run_mocks(run: Run, selection: Selection, sample: LensSample, truth: MassFun
         "posterior": describe_posterior(posterior, exposure, None, truth.shape),
         "larger_surveys": [asdict(forecast.row) for forecast in forecasts],
     }
-    run.save_figure("lenses", _plot_lenses(observe(range(min(SHOWN, len(sample)))), trials.maps, verdicts))
+    scene, seeds = _skies(sample, truth, range(min(SHOWN, len(sample))))
+    run.save_figure("lenses", _plot_lenses(sample.observe(scene, seeds.tolist()), trials.maps, verdicts))
     run.save_figure("outlook", _plot_forecasts(posterior, known, forecasts, truth.log_m_hm))
     write_report(
         run, "mock_survey.html", **summary, shown=SHOWN, surveys=SURVEYS, trials=trials, verdicts=verdicts, known=known
@@ -61,12 +64,11 @@ def run_mocks(run: Run, selection: Selection, sample: LensSample, truth: MassFun
     return summary | {"message": f"{verdicts} {posterior}"}
 
 
-def _observe(sample: LensSample, truth: MassFunction, lenses: range) -> Observation:
-    """Each of `lenses` with its one population."""
+def _skies(sample: LensSample, truth: MassFunction, lenses: range) -> tuple[Scene, np.ndarray]:
+    """Each of `lenses` with its one population, and the seeds of their noise."""
     randoms = {lens: np.random.default_rng(sample.key(Stream.SUBHALOES, lens)) for lens in lenses}
-    rows = [draw_population(random, sample.host(lens), sample.haloes, truth) for lens, random in randoms.items()]
-    seeds = [(int(random.integers(2**63)),) for random in randoms.values()]
-    return sample.observe(sample.populated(lenses, rows, truth), seeds)
+    rows = [sample.population(lens, truth, random) for lens, random in randoms.items()]
+    return sample.populated(lenses, rows, truth), np.array([[random.integers(2**63)] for random in randoms.values()])
 
 
 def _plot_lenses(images: Observation, maps: Sequence[SensitivityMap], verdicts: Sequence[Verdict]) -> Figure:

@@ -27,7 +27,7 @@ class PseudoMassLikelihood:
 
     def of_each_lens(self, survey: Survey, f_sub: float, chosen: list[int]) -> np.ndarray:
         extra = population_counts(self.function.samples, survey.models).mean(0)
-        return survey.of_each_verdict(f_sub * _boosted(survey, extra)[chosen])
+        return survey.of_each_verdict((f_sub * _boosted(survey, extra) + survey.field_counts)[chosen])
 
 
 def _boosted(survey: Survey, extra: np.ndarray) -> np.ndarray:

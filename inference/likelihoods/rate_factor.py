@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import log_softmax, logsumexp, ndtr
 
-from inference.likelihoods.models import LOG_M_HM, f_sub_edges, models
-from inference.likelihoods.survey import Survey
+from inference.likelihoods.models import LOG_M_HM, f_sub_edges, f_sub_nodes, models
+from inference.likelihoods.survey import Survey, binned
 from sensitivity.excess.measurement import Excess
 from simlens.dark_matter.mass_function import Shape
 
@@ -72,6 +72,8 @@ class RateFactor:
         return np.maximum(self.mean[:, None] + np.outer(power / power[0], shift), 0.05)
 
     def of_survey(self, survey: Survey, f_sub: float | None) -> np.ndarray:
+        if survey.exposure.layers is not None:
+            return self._with_field_haloes(survey, f_sub)
         amplitudes, weight = self.quadrature(f_sub, math.ceil(math.sqrt(survey.detections)))
         each = survey.of_verdicts(survey.counts, amplitudes)
         peak = np.maximum(each.max(1, keepdims=True), -1e300)
@@ -79,7 +81,23 @@ class RateFactor:
             return peak + np.log((weight @ np.exp(each - peak)[..., None])[..., 0])
 
     def of_each_lens(self, survey: Survey, f_sub: float, chosen: list[int]) -> np.ndarray:
-        return survey.of_each_verdict(f_sub * (survey.counts * self.at(np.array([f_sub])))[chosen])
+        counts = f_sub * survey.counts + survey.field_counts
+        return survey.of_each_verdict((counts * self.at(np.array([f_sub])))[chosen])
+
+    def _with_field_haloes(self, survey: Survey, f_sub: float | None) -> np.ndarray:
+        """They do not scale with f_sub, so f_sub and E each need nodes of their own."""
+        nodes, width = f_sub_nodes(f_sub, survey.detections), self._log_width
+        count = math.ceil(4 * math.hypot(1, width.max() * math.sqrt(survey.detections))) if self.error.any() else 0
+        steps = np.linspace(-5, 5, 2 * count + 1) * bool(count)
+        factor = self.at(nodes.ravel())[..., None] * np.exp(width * steps - width**2 / 2)[:, None]
+        amplitudes = (factor * nodes.reshape(-1, 1)).reshape(len(factor), -1)
+        each = survey.of_verdicts(survey.counts, amplitudes, factor.reshape(len(factor), -1)).reshape(factor.shape)
+        return binned(logsumexp(each + log_softmax(-(steps**2) / 2), 2)[None], nodes)
+
+    @property
+    def _log_width(self) -> np.ndarray:
+        """[models, 1] the standard deviation of ln E."""
+        return np.sqrt(np.log1p((self.error / self.mean) ** 2))[:, None] + 1e-9
 
     def quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
         """Nodes of f_sub × E, [models, n], and their weights in each bin of f_sub, [models, bins, n].
@@ -93,8 +111,7 @@ class RateFactor:
         return self._quadratures[key]
 
     def _quadrature(self, f_sub: float | None, sharpness: int) -> tuple[np.ndarray, np.ndarray]:
-        edges = f_sub_edges(f_sub)
-        width = np.sqrt(np.log1p((self.error / self.mean) ** 2))[:, None] + 1e-9
+        edges, width = f_sub_edges(f_sub), self._log_width
         bounds = np.log(edges * self.at(edges)) - width**2 / 2
         low, high = bounds.min(1) - 6 * width[:, 0], bounds.max(1) + 6 * width[:, 0]
         cuts = np.linspace(low, high, (41 if f_sub else 201) + math.ceil((high - low).max() * sharpness), axis=1)

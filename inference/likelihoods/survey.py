@@ -1,7 +1,8 @@
 """A survey, and what every kind of likelihood must say of one.
 
-A lens expects μ = μ_sub · E + its false-positive rate, and contributes e^−μ without a detection and 1 − e^−μ
-with one. (O'Riordan's Eq. 9 prints e^+μ for the latter, which is not a probability.)
+A lens expects μ = μ_sub · E + its false-positive rate, where μ_sub includes any field haloes. It contributes e^−μ
+without a detection and 1 − e^−μ with one.
+ (O'Riordan's Eq. 9 prints e^+μ for the latter, which is not a probability.)
 """
 
 import math
@@ -61,17 +62,31 @@ class Survey:
         return int(self.weights @ self.detected)
 
     @cached_property
-    def counts(self) -> np.ndarray:
-        """[models, lenses] μ_sub per unit f_sub."""
-        return self.exposure.expected(self.models)
+    def _parts(self) -> np.ndarray:
+        return self.exposure.above(self.models, np.zeros(1))[..., 0]
 
-    def of_verdicts(self, counts: np.ndarray, amplitudes: np.ndarray) -> np.ndarray:
-        """ln L [models, nodes] for expected `counts` [models, lenses] times `amplitudes` [models or 1, nodes]."""
+    @property
+    def counts(self) -> np.ndarray:
+        """[models, lenses] detectable subhaloes per unit f_sub."""
+        return self._parts[0]
+
+    @property
+    def field_counts(self) -> np.ndarray:
+        """[models, lenses] detectable field haloes."""
+        return self._parts[1]
+
+    def of_verdicts(self, counts: np.ndarray, amplitudes: np.ndarray, of_field: np.ndarray | float = 1.0) -> np.ndarray:
+        """ln L [models, nodes] for `counts` [models, lenses] times `amplitudes` [models or 1, nodes], and the field
+        haloes times `of_field`, which is like `amplitudes`."""
         missed, found = self.weights * ~self.detected, np.flatnonzero(self.detected)
         total = -amplitudes * (counts @ missed)[:, None] - self._false_rate @ missed
-        for start in range(0, len(found), CHUNK):
-            some = found[start : start + CHUNK]
+        total -= of_field * (self.field_counts @ missed)[:, None]
+        step = max(1, min(CHUNK, 2**22 // total.size))
+        for start in range(0, len(found), step):
+            some = found[start : start + step]
             mu = amplitudes[..., None] * counts[:, None, some] + self._false_rate[some]
+            if self.exposure.layers is not None:
+                mu += np.asarray(of_field)[..., None] * self.field_counts[:, None, some]
             total += log_chance(mu) @ self.weights[some]
         return total
 
@@ -96,7 +111,7 @@ class MapsAlone:
         return RateFactor.through([], survey.shape).of_survey(survey, f_sub)
 
     def of_each_lens(self, survey: Survey, f_sub: float, chosen: list[int]) -> np.ndarray:
-        return survey.of_each_verdict(f_sub * survey.counts[chosen])
+        return survey.of_each_verdict((f_sub * survey.counts + survey.field_counts)[chosen])
 
 
 def log_chance(mu: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from inference.likelihoods.models import F_SUB_BINS, F_SUB_PRIOR, LOG_M_HM, f_su
 from simlens.dark_matter.mass_function import thermal_relic_mass
 from simlens.runtime.errors import InputError
 from simlens.runtime.results import Figure, Result
+from simlens.runtime.storage import read_json, write_json
 from simlens.runtime.tables import read_table, write_columns
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ class Posterior(Result):
     contributions: Contributions | None = None
     left_out: Mapping[str, str] = field(default_factory=dict)
     """Why each lens that was not counted was left out."""
+    dark_matter: str = "paper"
+    """The label of the model whose half-mode mass it is."""
 
     @property
     def log_m_hm(self) -> np.ndarray:
@@ -126,7 +129,8 @@ class Posterior(Result):
             )
         return (
             "No limit is quoted, because maps alone expect too few detections and would make dark matter look too "
-            "cold. Run `simlens excess` on these lenses, and give its excess.csv as excess=."
+            "cold. Run `simlens excess` on these lenses, and give its excess.csv as excess=; "
+            "in Python, use run_trials()."
         )
 
     def summary(self) -> dict[str, Any]:
@@ -136,6 +140,7 @@ class Posterior(Result):
             name: [self.quantile(0.05, prior), self.quantile(0.95, prior)] for name, prior in OTHER_PRIORS.items()
         }
         return {
+            "dark_matter": self.dark_matter,
             "information_nat": self.information,
             "log_m_hm_90": interval and list(interval),
             "thermal_relic_kev_90": interval and thermal_relic_mass(interval[::-1]).tolist(),
@@ -155,8 +160,9 @@ class Posterior(Result):
         return plot_posteriors(({"With the population term": self} if self.population_term else {}) | curves, truth)
 
     def save(self, path: str | Path) -> None:
-        """Write `posterior.csv`. Where f_sub is free, the joint posterior goes beside it, as `joint_posterior.csv`."""
+        """Write `posterior.csv`, with `model_posterior.json` beside it and, if f_sub is free, `joint_posterior.csv`."""
         write_columns(path, self._columns, FORMAT_VERSION)
+        write_json(_model_path(path), KIND, FORMAT_VERSION, {"dark_matter": self.dark_matter})
         if self.joint.shape[1] > 1:
             edges = f_sub_edges(None)
             log_m_hm, f_sub = np.meshgrid(LOG_M_HM.round(2), np.sqrt(edges[1:] * edges[:-1]), indexing="ij")
@@ -168,6 +174,8 @@ class Posterior(Result):
         odds, plain = read_grid(path, KIND, ["log_odds_vs_cdm", "log_odds_vs_cdm_without_population"], len(LOG_M_HM))
         alone = cls(np.append(0, plain)[:, None], None)
         loaded = cls(np.append(0, odds)[:, None], None if np.array_equal(odds, plain) else "unstated", alone)
+        if _model_path(path).exists():
+            loaded = replace(loaded, dark_matter=read_json(_model_path(path), KIND, FORMAT_VERSION)["dark_matter"])
         if _joint_path(path).exists():
             joint = read_grid(_joint_path(path), KIND, ["density"], len(LOG_M_HM) * F_SUB_BINS).reshape(-1, F_SUB_BINS)
             marginal = joint.mean(1, keepdims=True)
@@ -196,6 +204,11 @@ def read_grid(
         raise InputError(f"{path} is not a whole {kind}: it has {len(rows):,} rows, and should have {length:,}.")
     rows[0].check_format(kind, version)
     return np.array([[row.number(column) for row in rows] for column in columns])
+
+
+def _model_path(path: str | Path) -> Path:
+    """The tables hold only numbers, so the name of the model lies beside them."""
+    return Path(path).with_name(f"model_{Path(path).stem}.json")
 
 
 def _joint_path(path: str | Path) -> Path:

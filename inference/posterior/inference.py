@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from detector.detection_table import Verdict
-from inference.inputs import check_detector, check_shape, join
+from inference.inputs import check_dark_matter, check_detector, check_shape, join
 from inference.likelihoods.models import model_index
 from inference.likelihoods.pseudo_masses import PseudoMassLikelihood
 from inference.likelihoods.rate_factor import RateFactor
@@ -54,6 +54,7 @@ def infer_half_mode_mass(
     shape = config.mass_function or sensitivity.shape
     check_shape(sensitivity.excess.mass_function, shape)
     survey, left_out = join(Exposure.of(sensitivity.maps), verdicts, shape)
+    check_dark_matter(survey.exposure, [sensitivity.excess.dark_matter], "trials")
     fitted = None if config.likelihood == "excess" else getattr(sensitivity, config.likelihood)
     likelihood = RateFactor.of(sensitivity.excess, shape) if fitted is None else likelihood_of(fitted, survey)
     return posterior_of(survey, likelihood, config.f_sub, {**left_out, **sensitivity.maps.left_out})
@@ -62,9 +63,9 @@ def infer_half_mode_mass(
 def likelihood_of(fitted: PseudoMassFunction | ScoreModel, survey: Survey) -> Likelihood:
     """From what was `fitted` to trials, once it is known to suit `survey`."""
     is_scores = isinstance(fitted, ScoreModel)
-    check_detector(
-        survey.exposure.headers, [fitted.fingerprint], "score_model" if is_scores else "pseudo_mass_function"
-    )
+    what = "score_model" if is_scores else "pseudo_mass_function"
+    check_detector(survey.exposure.headers, [fitted.fingerprint], what)
+    check_dark_matter(survey.exposure, [fitted.dark_matter], what)
     if is_scores and (survey.score is None or np.isnan(survey.score).any()):
         raise InputError("score_model needs a score for every lens, and the detections lack some.")
     return ScoreLikelihood(fitted) if isinstance(fitted, ScoreModel) else PseudoMassLikelihood(fitted)
@@ -75,6 +76,5 @@ def posterior_of(survey: Survey, likelihood: Likelihood, f_sub: float | None, le
     joint, term = likelihood.of_survey(survey, f_sub), likelihood.population_term
     alone = Posterior(survey.log_likelihood(f_sub), None) if term else None
     each = likelihood.of_each_lens(survey, f_sub or 0.01, [0, *map(model_index, COMPARED)])
-    return Posterior(
-        joint, term, alone, Contributions(survey.exposure.names, survey.detected, each[1:] - each[0]), left_out
-    )
+    contributions = Contributions(survey.exposure.names, survey.detected, each[1:] - each[0])
+    return Posterior(joint, term, alone, contributions, left_out, survey.exposure.dark_matter)

@@ -64,6 +64,8 @@ class Excess:
     fingerprint: str
     mass_function: str = describe_shape("lovell2020")
     """The shape that the populations were drawn from."""
+    dark_matter: str = "paper"
+    """The label of their model."""
 
     @classmethod
     def of(cls, results: Sequence[Trials], exposure: Exposure, fingerprint: str) -> Self:
@@ -76,6 +78,7 @@ class Excess:
             [_row(trials, exposure, control) for trials in kept],
             fingerprint,
             describe_shape(kept[0].experiment.mass_function.shape),
+            exposure.dark_matter,
         )
 
     @classmethod
@@ -90,7 +93,7 @@ class Excess:
                     "expected": _expected(one.kind, exposure.expected([function])[0]),
                 }
                 rows.append(ExcessRow(**{**empty, **fields_of(function, ExcessRow), **known, "trials": 0}))
-        return cls(rows, fingerprint, describe_shape(experiments[0].mass_function.shape))
+        return cls(rows, fingerprint, describe_shape(experiments[0].mass_function.shape), exposure.dark_matter)
 
     def of_kind(self, experiment: str) -> list[ExcessRow]:
         return [row for row in self.rows if row.experiment == experiment]
@@ -115,12 +118,14 @@ class Excess:
             row.check_format(KIND, FORMAT_VERSION)
             values: dict[str, Any] = {n: row.number(n, None if n.startswith("log_m") else math.nan) for n in names[1:]}
             rows.append(ExcessRow(row.text("experiment"), **values | {"trials": int(values["trials"])}))
-        return cls(rows, table[0].text("fingerprint"), table[0].text("mass_function", cls.mass_function))
+        stated = (table[0].text(column, getattr(cls, column)) for column in ("mass_function", "dark_matter"))
+        return cls(rows, table[0].text("fingerprint"), *stated)
 
     def save(self, path: str | Path) -> None:
         constants = {
             "fingerprint": self.fingerprint,
             "mass_function": self.mass_function,
+            "dark_matter": self.dark_matter,
             "format_version": FORMAT_VERSION,
         }
         columns = [*(column.name for column in fields(ExcessRow)), *constants]
@@ -192,10 +197,12 @@ class _Control:
     false_rate: float
     false_rate_error: float
 
-    def count(self, mass_function: MassFunction) -> tuple[float, float]:
+    def count(self, mass_function: MassFunction, exposure: Exposure) -> tuple[float, float]:
         """The expected number of haloes that would each be detected alone, and its error."""
         log_mass, drawn = self.trials.log_mass, self.trials.experiment.mass_function
         ratio = (log_mass >= mass_function.lowest) * mass_function.per_dex(log_mass) / drawn.per_dex(log_mass)
+        if exposure.layers is not None:  # No weight makes a cold halo less concentrated, so the maps must scale it.
+            ratio = np.full(len(log_mass), np.nan_to_num(_ratio(*exposure.expected([mass_function, drawn]).sum(1))))
         (found, error), haloes = self.trials.count(ratio), float(np.mean(self.trials.weight * ratio))
         return found - haloes * self.false_rate, math.hypot(error, haloes * self.false_rate_error)
 
@@ -204,7 +211,7 @@ def _row(trials: Trials, exposure: Exposure, control: _Control) -> ExcessRow:
     kind, mass_function = trials.experiment.kind, trials.experiment.mass_function
     (mu,) = exposure.expected([mass_function])
     expected, false_positives = _expected(kind, mu), control.false_rate * len(mu)
-    (detected, error), (alone, alone_error) = trials.count(), control.count(mass_function)
+    (detected, error), (alone, alone_error) = trials.among_kept(), control.count(mass_function, exposure)
     if kind == "single_halo_control":
         detected, error, false_positives = alone, alone_error, 0.0
 

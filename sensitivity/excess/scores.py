@@ -3,7 +3,8 @@
 The score's range is cut into levels. Each level has its own Poisson process of events that would lift the score to
 it, and the highest event sets the score. A level's rate is a non-negative sum of: a background that depends on the
 lens's sensitivity; the expected haloes in each band of margin above or below its map; and the square of those
-below, which is how they act together. So one fit serves every mass function and lens.
+below, which is how they act together. Field haloes have such terms of their own. So one fit serves every mass
+function and lens.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from sensitivity.maps.map import Exposure
 from simlens.dark_matter.mass_function import MassFunction
 from simlens.runtime.storage import read_json, write_json
 
-KIND, FORMAT_VERSION = "simlens score model", 1
+KIND, FORMAT_VERSION = "simlens score model", 2
 _MARGINS = np.array([-2, -1.4, -0.9, -0.5, -0.15, 0.2, 0.6, 1.1, np.inf])
 _LOUDNESS = np.array([0.005, 0.03, 0.15, 0.5, 0, 0, 0, 0])
 """The squared signal of a halo in each band below the map, relative to one at the threshold."""
@@ -36,6 +37,7 @@ class ScoreModel:
     weights: np.ndarray
     """[refits, levels, features]."""
     fingerprint: str
+    dark_matter: str = "paper"
 
     @classmethod
     def learn(cls, results: Sequence[Trials], exposure: Exposure, fingerprint: str) -> Self:
@@ -43,22 +45,23 @@ class ScoreModel:
         cold, random = results[0], np.random.default_rng(0)
         found = np.clip(cold.weight @ cold.detected / cold.weight.sum(), 0.003, 0.15)
         shares = 1 - np.geomspace(4 * found, found / 6, _LEVELS)
-        edges = np.quantile(_ranked(cold.score), shares, weights=cold.weight, method="inverted_cdf")
+        edges = np.quantile(_ranked(cold.score), shares, weights=cold.weight * cold.kept, method="inverted_cdf")
 
         features, counts, lenses = [], [], len(exposure.names)
         for trials in results:
             kind, function = trials.experiment.kind, trials.experiment.mass_function
             if kind in ("single_halo_control", "smooth_control"):
                 continue
-            background, haloes, together = (term[0] for term in _terms(exposure, [function]))
-            features.append(np.hstack([background, np.hstack([haloes, together]) * (kind != "no_subhaloes")]))
+            features.append(np.hstack([term[0] for term in _terms(exposure, [function])]))
+            features[-1][:, len(_KNOTS) :] *= kind != "no_subhaloes"
             cell, weight = (
                 trials.lens * (_LEVELS + 1) + edges.searchsorted(_ranked(trials.score)),
-                trials.weight / lenses,
+                trials.weight * trials.kept / lenses,
             )
             resampled = weight * random.exponential(size=(_REFITS, len(weight)))
             counts.append([np.bincount(cell, row, lenses * (_LEVELS + 1)).reshape(lenses, -1) for row in resampled])
-        return cls(edges, _fit(np.vstack(features), np.concatenate(counts, 1).swapaxes(1, 2)), fingerprint)
+        weights = _fit(np.vstack(features), np.concatenate(counts, 1).swapaxes(1, 2))
+        return cls(edges, weights, fingerprint, exposure.dark_matter)
 
     def level(self, score: np.ndarray) -> np.ndarray:
         """How many of `edges` each score exceeds."""
@@ -87,7 +90,12 @@ class ScoreModel:
     @classmethod
     def load(cls, path: str | Path) -> Self:
         stored = read_json(path, KIND, FORMAT_VERSION)
-        return cls(np.array(stored["edges"]), np.array(stored["weights"]), stored["fingerprint"])
+        return cls(
+            np.array(stored["edges"]),
+            np.array(stored["weights"]),
+            stored["fingerprint"],
+            stored.get("dark_matter", "paper"),
+        )
 
 
 def _ranked(score: np.ndarray) -> np.ndarray:
@@ -96,11 +104,17 @@ def _ranked(score: np.ndarray) -> np.ndarray:
 
 
 def _terms(exposure: Exposure, mass_functions: Sequence[MassFunction]) -> list[np.ndarray]:
-    """Background, haloes and their joint effect, each [mass functions, lenses, features]."""
-    haloes = -np.diff(exposure.above(mass_functions, _MARGINS))
+    """What goes with the powers 0, 1 and 2 of f_sub, each [mass functions, lenses, features]."""
+    haloes, outside = -np.diff(exposure.above(mass_functions, _MARGINS))
     place = np.log(exposure.expected([MassFunction()])[0] + 1e-9)
     hats = np.stack([np.interp(place, _KNOTS, peak) for peak in np.eye(len(_KNOTS))], 1)
-    return [np.broadcast_to(hats, (len(haloes), *hats.shape)), haloes, (haloes @ _LOUDNESS)[..., None] ** 2]
+    background, own, others = (
+        np.broadcast_to(hats, (len(haloes), *hats.shape)),
+        *((some @ _LOUDNESS)[..., None] for some in (haloes, outside)),
+    )
+    if exposure.layers is None:
+        return [background, haloes, own**2]
+    return [np.dstack([background, outside, others**2]), np.dstack([haloes, own * others]), own**2]
 
 
 def _fit(features: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -8,19 +8,20 @@ calls can go to the strata and lenses in doubt and the weighted sum stays unbias
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Literal, Self
+from functools import cached_property, lru_cache
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from detector.detections import Detector
-from sensitivity.maps.labels import map_grid
+from detector.detections import OK, Detector
+from sensitivity.excess.cells import LayerCells, Pixels
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample, noise_seeds
-from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
-from simlens.dark_matter.subhaloes import draw_population, mean_population, radii
+from simlens.dark_matter.halo_list import HaloList
+from simlens.dark_matter.mass_function import MassFunction
+from simlens.dark_matter.subhaloes import mean_population
 from simlens.runtime.seeds import Stream
 from simlens.runtime.shards import Arrays
 
@@ -31,7 +32,6 @@ _EDGES = (-1.2, -0.6, -0.25, 0.1, np.inf)
 """Of margin. Lone haloes below the first are taken to act as no halo does."""
 _CHANCES = np.array([0.0005, 0.04, 0.35, 0.85])
 """Rough detection chances of the strata. They only share out the calls."""
-_BLIND = LOG_MASS_RANGE[1] + 0.3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -64,9 +64,20 @@ class Trials:
     detected: np.ndarray
     log_mass: np.ndarray
     """Of the heaviest halo."""
+    kept: np.ndarray
+    """False where the selection of lenses would drop the image. It applies only if haloes hold galaxies."""
 
     def __getitem__(self, rows: slice) -> Self:
         return replace(self, **{column.name: getattr(self, column.name)[rows] for column in fields(self)[1:]})
+
+    def among_kept(self) -> tuple[float, float]:
+        """`count`, for as many lenses that pass the selection: the data hold no others."""
+        (detected, error), lenses = self.count(), float(self.weight.mean())
+        if self.kept.all():
+            return detected, error
+        dropped, dropped_error = replace(self, detected=~self.kept).count()
+        share = max(1 - dropped / lenses, 0.01)
+        return detected / share, math.hypot(error, detected / share * dropped_error / lenses) / share
 
     def count(self, factor: np.ndarray | float = 1.0) -> tuple[float, float]:
         """The weighted sum of verdicts times `factor`, and its error.
@@ -136,23 +147,29 @@ class Design:
             "weight": self.weights[strata, lenses] / self.shares[strata, lenses],
             "score": found.score,
             "detected": found.detected,
-            "log_mass": np.log10([row[0].max(initial=1) for row in rows]),
+            "log_mass": np.log10([(row.mass if isinstance(row, HaloList) else row[0]).max(initial=1) for row in rows]),
+            "kept": (found.status == OK) | (not self.sample.haloes.light),
         }
 
-    def draw(self, stratum: int, lens: int, random: np.random.Generator) -> np.ndarray:
-        """[4, n] haloes for one image."""
-        kind, population = self.experiment.kind, (self.sample.host(lens), self.sample.haloes)
+    def draw(self, stratum: int, lens: int, random: np.random.Generator) -> np.ndarray | HaloList:
+        """The haloes of one image, as `LensSample.populated` takes them.
+
+        A lens with an obvious satellite never enters the data, so none is drawn.
+        """
+        kind, function, sample = self.experiment.kind, self.experiment.mass_function, self.sample
         if kind == "no_subhaloes":
             return np.empty((4, 0))
         if kind == "smooth_control":
-            return mean_population(*population, self.experiment.mass_function)
+            return mean_population(sample.host(lens), sample.haloes, function)
         if kind == "single_halo_control":
-            return self._haloes(lens, _EDGES[stratum], _EDGES[stratum + 1], "one", random)
-        if not self._has_strata:
-            return draw_population(random, *population, self.experiment.mass_function)
-        parts = [self._haloes(lens, -np.inf, _EDGES[max(stratum, 1)], "any", random)]
-        if stratum:
-            parts.append(self._haloes(lens, _EDGES[stratum], _EDGES[stratum + 1], "some", random))
+            parts = [self._haloes(lens, _EDGES[stratum], _EDGES[stratum + 1], "one", random)]
+        elif not self._has_strata:
+            parts = [sample.population(lens, function, random)]
+        else:
+            parts = [self._haloes(lens, -np.inf, _EDGES[max(stratum, 1)], "any", random)]
+            parts += [self._haloes(lens, _EDGES[stratum], _EDGES[stratum + 1], "some", random)] if stratum else []
+        if isinstance(parts[0], HaloList):
+            return HaloList.join(parts).without_satellites(sample.sightlines[[lens]], sample.dark_matter)
         return np.hstack(parts)
 
     @property
@@ -161,16 +178,24 @@ class Design:
 
     @cached_property
     def _above_edges(self) -> np.ndarray:
-        return np.array([[self._louder(lens, edge).sum() for lens in range(len(self.maps))] for edge in _EDGES])
+        every = map(self._cells, range(len(self.maps)))
+        return np.array([[cells.louder(edge).sum() for edge in _EDGES] for cells in every]).T
+
+    @cached_property
+    def _cells(self) -> Callable[[int], Pixels | LayerCells]:
+        @lru_cache(maxsize=128)
+        def of(lens: int) -> Pixels | LayerCells:
+            one, host, function = self.maps[lens], self.sample.host(lens), self.experiment.mass_function
+            return (
+                LayerCells(one.layers, host, function)
+                if one.layers
+                else Pixels(one, host, self.sample.haloes, function)
+            )
+
+        return of
 
     def _random(self, stream: Stream, *indices: int) -> np.random.Generator:
         return np.random.default_rng(self.sample.key(stream, zlib.crc32(self.experiment.name.encode()), *indices))
-
-    def _louder(self, lens: int, margin: float) -> np.ndarray:
-        """Expected haloes above `margin` in each pixel within 2θ_E."""
-        log_mass = self.maps[lens].log_mass
-        threshold = np.minimum(log_mass[~np.isnan(log_mass)], _BLIND)
-        return self.maps[lens].pixel_mass * self.experiment.mass_function.above(threshold + margin)
 
     def _haloes(
         self,
@@ -179,21 +204,16 @@ class Design:
         high: float,
         how_many: Literal["one", "some", "any"],
         random: np.random.Generator,
-    ) -> np.ndarray:
-        """[4, n] haloes with margins between `low` and `high`. "some" is a Poisson number given that it is not 0."""
-        one, host, mass_function = self.maps[lens], self.sample.host(lens), self.experiment.mass_function
-        floor = self._louder(lens, high)
-        counts = self._louder(lens, low) - floor
+    ) -> Any:
+        """Haloes with margins between `low` and `high`. "some" is a Poisson number given that it is not 0."""
+        cells = self._cells(lens)
+        floor = cells.louder(high)
+        counts = cells.louder(low) - floor
         mean = counts.sum()
         if how_many == "some":
             # The first arrival, given that there is one, and then whatever follows it.
             count = 1 + random.poisson(max(0, mean + np.log1p(random.random() * np.expm1(-mean))))
         else:
             count = 1 if how_many == "one" else random.poisson(mean)
-        pixel = counts.cumsum().searchsorted(random.random(count) * mean, "right").clip(max=len(counts) - 1)
-        mass = 10 ** mass_function.log_mass_at((floor[pixel] + counts[pixel] * random.random(count)) / one.pixel_mass)
-        x, y, inside = map_grid(host, one.pixel_scale)
-        position = (
-            np.stack([x[inside][pixel], y[inside][pixel]]) + random.uniform(-0.5, 0.5, (2, count)) * one.pixel_scale
-        )
-        return np.stack([mass, radii(mass, host, self.sample.haloes, mass_function.log_m_hm, random), *position])
+        cell = counts.cumsum().searchsorted(random.random(count) * mean, "right").clip(max=len(counts) - 1)
+        return cells.drawn(cell, floor[cell] + counts[cell] * random.random(count), random)

@@ -3,6 +3,8 @@
 Its logit is linear in the detector's own cheap prediction and in log mass, plus a random field over the sky.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 from scipy.special import log_expit, softmax
@@ -15,36 +17,56 @@ _PRIOR_MEAN, _PRIOR_WIDTH = (7.0, 1.0, 0.5), (2.0, 3.0, 2.0)
 _NODES = np.linspace(-5, 5, 61)
 
 
+@dataclass(frozen=True)
+class Sites:
+    """Places for haloes that share pixels of the image, but differ in other ways."""
+
+    pixel: np.ndarray
+    """Where each one is seen."""
+    features: np.ndarray
+    """[sites, n] further terms of the logit."""
+    mean: tuple[float, ...]
+    """Of the prior on each one's weight."""
+    width: tuple[float, ...]
+
+
 class Completeness:
     """Bayesian logistic regression, by expectation propagation.
 
     Few verdicts fall on any one bump. The Laplace approximation would then flatten the curve in mass.
     """
 
-    def __init__(self, prediction: np.ndarray, place: np.ndarray) -> None:
-        """`prediction` is [masses, pixels], about 0 at the threshold. `place` is x + iy in Einstein radii."""
-        self.prediction = prediction.astype(np.float32)
+    def __init__(
+        self, prediction: np.ndarray, place: np.ndarray, log_masses: np.ndarray = LOG_MASSES, sites: Sites | None = None
+    ) -> None:
+        """`prediction` is [masses, sites], about 0 at the threshold. `place` is each pixel's x + iy in Einstein radii.
+
+        By default the sites are the pixels.
+        """
+        self.prediction, self.log_masses = prediction.astype(np.float32), log_masses
         self.field = np.hstack([width * _bumps(place / spacing) for spacing, width in _FIELD])
-        bumps = self.field.shape[1]
-        self.prior_precision = np.append(_PRIOR_WIDTH, np.ones(bumps)) ** -2.0
-        self.prior_mean = self.mean = np.append(_PRIOR_MEAN, np.zeros(bumps))
+        self.where = sites or Sites(np.arange(len(place)), np.empty((len(place), 0), np.float32), (), ())
+        bumps = self.field.shape[1] + len(self.where.mean)
+        self.prior_precision = np.r_[_PRIOR_WIDTH, np.ones(self.field.shape[1]), self.where.width] ** -2.0
+        self.prior_mean = self.mean = np.r_[_PRIOR_MEAN, np.zeros(self.field.shape[1]), self.where.mean]
         self.root = np.diag(self.prior_precision**-0.5)
         """The weights' covariance is rootᵀ root."""
         self.design, self.found = np.empty((0, 3 + bumps)), np.empty(0, bool)
-        self.sites = np.empty((2, 0))
+        self.gaussians = np.empty((2, 0))
         """Each verdict as a Gaussian in its logit: the precision, and that times the mean."""
 
-    def update(self, step: np.ndarray, pixel: np.ndarray, found: np.ndarray) -> None:
-        """Take in verdicts on haloes of mass `LOG_MASSES[step]` at `pixel`."""
-        rows = self.prediction[step, pixel], np.ones(len(step)), LOG_MASSES[step] - 10, self.field[pixel]
+    def update(self, step: np.ndarray, site: np.ndarray, found: np.ndarray) -> None:
+        """Take in verdicts on haloes of mass `log_masses[step]` at `site`."""
+        place = self.field[self.where.pixel[site]], self.where.features[site]
+        rows = self.prediction[step, site], np.ones(len(step)), self.log_masses[step] - 10, *place
         self.design, self.found = np.vstack([self.design, np.column_stack(rows)]), np.append(self.found, found)
-        self.sites = np.pad(self.sites, [(0, 0), (0, len(step))])
+        self.gaussians = np.pad(self.gaussians, [(0, 0), (0, len(step))])
         for _ in range(30):
-            change = self._matched_sites() - self.sites
-            self.sites += 0.7 * change
-            precision = (self.design.T * self.sites[0]) @ self.design + np.diag(self.prior_precision)
+            change = self._matched_gaussians() - self.gaussians
+            self.gaussians += 0.7 * change
+            precision = (self.design.T * self.gaussians[0]) @ self.design + np.diag(self.prior_precision)
             self.root = dtrtri(np.linalg.cholesky(precision), lower=True)[0]
-            pull = self.sites[1] @ self.design + self.prior_precision * self.prior_mean
+            pull = self.gaussians[1] @ self.design + self.prior_precision * self.prior_mean
             self.mean = self.root @ pull @ self.root
             if np.abs(change).max() < 0.02:
                 break
@@ -62,14 +84,19 @@ class Completeness:
     def _thresholds(self, weights: np.ndarray) -> np.ndarray:
         """For each row of `weights`, the log mass at which the chance first crosses 50% in each pixel, or +inf."""
         weights = weights.astype(np.float32)
-        trends = weights[:, 1:2] + weights[:, 2:3] * (LOG_MASSES - 10).astype(np.float32)
-        parts = zip(weights[:, 0], trends, weights[:, 3:] @ self.field.T, strict=True)
-        return np.array([_crossing(slope * self.prediction + trend[:, None] + field) for slope, trend, field in parts])
+        trends, last = (
+            weights[:, 1:2] + weights[:, 2:3] * (self.log_masses - 10).astype(np.float32),
+            3 + self.field.shape[1],
+        )
+        fields = (weights[:, 3:last] @ self.field.T)[:, self.where.pixel] + weights[:, last:] @ self.where.features.T
+        parts = zip(weights[:, 0], trends, fields, strict=True)
+        logits = (slope * self.prediction + trend[:, None] + field for slope, trend, field in parts)
+        return np.array([_crossing(logit, self.log_masses) for logit in logits])
 
-    def _matched_sites(self) -> np.ndarray:
+    def _matched_gaussians(self) -> np.ndarray:
         """The Gaussians that move each logit as its verdict does, given all the other verdicts."""
         precision = 1 / np.square(self.design @ self.root.T).sum(1)
-        others = np.stack([precision, precision * (self.design @ self.mean)]) - self.sites
+        others = np.stack([precision, precision * (self.design @ self.mean)]) - self.gaussians
         logit = (others[1] / others[0])[:, None] + _NODES * others[0, :, None] ** -0.5
         share = softmax(log_expit(np.where(self.found[:, None], logit, -logit)) - _NODES**2 / 2, 1)
         mean = (share * logit).sum(1)
@@ -90,9 +117,9 @@ def _bumps(place: np.ndarray) -> np.ndarray:
     return bumps / np.linalg.norm(bumps, axis=1, keepdims=True)
 
 
-def _crossing(logit: np.ndarray) -> np.ndarray:
+def _crossing(logit: np.ndarray, log_masses: np.ndarray) -> np.ndarray:
     """Where each column of [masses, pixels] first passes 0, interpolated."""
     first, pixel = (logit > 0).argmax(0), np.arange(logit.shape[1])
     above, below = logit[first, pixel], logit[np.maximum(first - 1, 0), pixel]
     overshoot = np.divide(above, above - below, out=np.zeros_like(above), where=first > 0)
-    return np.where(above > 0, LOG_MASSES[first] - overshoot * (LOG_MASSES[1] - LOG_MASSES[0]), np.inf)
+    return np.where(above > 0, log_masses[first] - overshoot * (log_masses[1] - log_masses[0]), np.inf)

@@ -1,14 +1,17 @@
-"""`sensitivity.fits`: one image extension for each lens."""
+"""`sensitivity.fits`: one image extension for each lens. Any layers are in the primary array."""
 
+import json
 import re
 import string
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 import numpy as np
 from astropy.io import fits
 
+from sensitivity.maps.layers import MapLayers
 from sensitivity.maps.map import SensitivityMap
 from simlens.runtime.errors import InputError
 from simlens.runtime.fits_images import open_fits
@@ -25,6 +28,7 @@ _OPTIONAL = {
     "YCENTRE": "[arcsec] of map and lens, in the image",
     "MASSDEF": "",
     "CONCREL": "",
+    "DARKMAT": "",
     "COSMO": "",
     "DETECTOR": "",
     "FPRATE": "false-positive rate",
@@ -34,7 +38,7 @@ _OPTIONAL = {
     "MASSDARK": "[Msun] of dark matter in that region",
 }
 _COMMENTS = {"PIXSCALE": "[arcsec]", "THETA_E": "[arcsec]", "MASS2TE": "[Msun] within 2 THETA_E", **_OPTIONAL}
-_READ = {"EXTNAME", "FORMATV", *_COMMENTS}
+_READ = {"EXTNAME", "FORMATV", "LAYERS", "PLANES", *_COMMENTS}
 _WCS = re.compile(r"C(TYPE|UNIT|RVAL|RPIX|DELT)\d|(PC|CD|PV)\d_\d+|L(ON|AT)POLE|RADESYS|EQUINOX")
 _USERS_TEXT = "EXTNAME", "BAND", "DETECTOR", "CONCREL"
 _SAFE = "".join(sorted(set(string.punctuation) - set("%'&"))) + " "
@@ -43,13 +47,22 @@ _SAFE = "".join(sorted(set(string.punctuation) - set("%'&"))) + " "
 def save_maps(path: str | Path, maps: Iterable[SensitivityMap]) -> None:
     """The counterpart of `read_maps`."""
     hdus = fits.HDUList(fits.PrimaryHDU(header=fits.Header({"FORMAT": KIND, "FORMATV": FORMAT_VERSION})))
+    cubes = list[np.ndarray]()
     for one in maps:
         hdu = fits.ImageHDU(one.log_mass.astype(np.float32))
         required = {"PIXSCALE": one.pixel_scale, "THETA_E": one.einstein_radius, "MASS2TE": one.host_mass}
         labels = {"EXTNAME": one.name, "FORMATV": FORMAT_VERSION, "BUNIT": "dex(solMass)"}
         for keyword, value in {**labels, **required, **one.header, **one.wcs}.items():
             hdu.header[keyword] = _encoded(value) if keyword in _USERS_TEXT else value, _COMMENTS.get(keyword, "")
+        if one.layers is not None:
+            hdu.header["LAYERS"] = len(cubes), "its row of the primary array"
+            hdu.header["PLANES"] = json.dumps(one.layers.description(), separators=(",", ":"))
+            cubes.append(one.layers.log_mass.astype(np.float32))
         hdus.append(hdu)
+    if len({cube.shape for cube in cubes}) > 1:
+        raise InputError("Maps of different dark-matter models cannot share a file.")
+    if cubes:
+        hdus[0].data, hdus[0].header["EXTEND"] = np.array(cubes), True
     with atomic(path) as scratch:
         hdus.writeto(scratch)
 
@@ -64,7 +77,7 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
     found = False
     with open_fits(Path(path)) as hdus:
         for hdu in hdus:
-            if not hdu.is_image or not hdu.shape:
+            if not hdu.is_image or not hdu.shape or (hdu is hdus[0] and hdu.header.get("FORMAT") == KIND):
                 continue
             log_mass, unnamed, where, found = np.array(hdu.data, float), hdu.name, f"{path}[{hdu.name}]", True
             header = {card.keyword: card.value for card in hdu.header.cards if card.keyword in _READ}
@@ -84,6 +97,18 @@ def read_maps(path: str | Path) -> Iterator[SensitivityMap]:
             if not isinstance(rate := header.get("FPRATE", 0), int | float) or not 0 <= rate < 1:
                 raise InputError(f"{where}: FPRATE must be a rate from 0 to below 1.")
             extra = {keyword: header[keyword] for keyword in _OPTIONAL if keyword in header}
-            yield SensitivityMap(header.get("EXTNAME", unnamed), log_mass, scale, radius, mass, extra, wcs)
+            layers = _layers(hdus[0], header, where) if "LAYERS" in header else None
+            yield SensitivityMap(header.get("EXTNAME", unnamed), log_mass, scale, radius, mass, extra, wcs, layers)
     if not found:
         raise InputError(f"{path} holds no maps.")
+
+
+def _layers(primary: fits.PrimaryHDU, header: dict[str, Any], where: str) -> MapLayers:
+    try:
+        if len(primary.shape) == 6:
+            return MapLayers.described(
+                np.array(primary.data[header["LAYERS"]], np.float32), json.loads(header["PLANES"])
+            )
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise InputError(f"{where} has lost its layers: keep the file's primary array, and the headers LAYERS and PLANES.")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from detector.detections import Detector
+from sensitivity.maps.layers import MapLayers
 from sensitivity.maps.map import SensitivityMap
 from sensitivity.samples.sample import LensSample
 from simlens.dark_matter.subhaloes import Host
@@ -24,6 +25,9 @@ class MeasuredMap:
     calls: int = 0
     searched: np.ndarray | None = None
     """Where the detector looks, if that is not everywhere."""
+    layers: MapLayers | None = None
+    false_positive_rate: float | None = None
+    """If it is far above the detector's own on this lens."""
 
 
 def map_grid(host: Host, pixel_scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -47,9 +51,10 @@ def labelled(sample: LensSample, lens: int, detector: Detector, measured: Measur
         "YCENTRE": host.y,
         "MASSDEF": haloes.shape.mass_definition,
         "CONCREL": f"{relation} x{haloes.concentration_factor:g}, scatter {haloes.scatter:g}",
-        "COSMO": sample.cosmology.encode("ascii", "backslashreplace").decode(),
+        "DARKMAT": sample.dark_matter.label,
+        "COSMO": sample.distances.name.encode("ascii", "backslashreplace").decode(),
         "DETECTOR": detector.fingerprint,
-        "FPRATE": detector.false_positive_rate,
+        "FPRATE": measured.false_positive_rate or detector.false_positive_rate,
         "MUERROR": measured.error,
         "CALLS": measured.calls,
     }
@@ -61,7 +66,14 @@ def labelled(sample: LensSample, lens: int, detector: Detector, measured: Measur
     wcs.wcs.crpix += len(measured.log_mass) // 2 - np.array([host.x, host.y]) / scale
     cards = {key: value for key, value in wcs.to_header().items() if not key.startswith(("WCSAXES", "MJD", "DATE"))}
     return SensitivityMap(
-        one.name, measured.log_mass.astype(float), scale, host.einstein_radius, host.mass, header, cards
+        one.name,
+        measured.log_mass.astype(float),
+        scale,
+        host.einstein_radius,
+        host.mass,
+        header,
+        cards,
+        measured.layers,
     )
 
 

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from sensitivity.maps.layers import LayerCounts, MapLayers
 from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction
+from simlens.dark_matter.model import check_same_model
+from simlens.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,6 +37,14 @@ class SensitivityMap:
     """Further FITS keywords: see docs/formats.md."""
     wcs: Mapping[str, Any] = field(default_factory=dict)
     """The FITS keywords that place it on the sky, for `astropy.wcs.WCS`."""
+    layers: MapLayers | None = None
+    """The same for other redshifts and concentrations, if the dark-matter model has those. `log_mass` is then for
+    subhaloes of the median concentration."""
+
+    @property
+    def dark_matter(self) -> str:
+        """The label of the model that it counts. A map that states none is of subhaloes alone, as in `paper`."""
+        return str(self.header.get("DARKMAT", "paper"))
 
     @property
     def pixel_mass(self) -> float:
@@ -40,8 +52,15 @@ class SensitivityMap:
         return self.host_mass * self.pixel_scale**2 / (4 * math.pi * self.einstein_radius**2)
 
     def expected(self, mass_function: MassFunction) -> float:
-        """μ_sub, the expected number of detectable subhaloes."""
+        """μ_sub, the expected number of detectable haloes, with any along the line of sight."""
+        if self.layers is not None:
+            return float(self.counts.above(mass_function, np.zeros(1)).sum())
         return self.pixel_mass * float(mass_function.above(self.log_mass[np.isfinite(self.log_mass)]).sum())
+
+    @cached_property
+    def counts(self) -> LayerCounts:
+        assert self.layers is not None
+        return LayerCounts.of(self.layers, self.host_mass)
 
     def reach(self, log_mass: float) -> float:
         """The share of the pixels within 2θ_E where `log_mass` is detectable."""
@@ -75,10 +94,12 @@ class Exposure:
     mass_by_threshold: np.ndarray
     """[lenses, thresholds]: host mass behind pixels of each sensitivity."""
     headers: list[Mapping[str, Any]]
+    layers: LayerCounts | None = None
+    """Where the maps have layers, the counts come from these instead."""
 
     @classmethod
     def of(cls, maps: Iterable[SensitivityMap]) -> Self:
-        names, masses, rows, headers = [], [], [], []
+        names, masses, rows, headers, layers = [], [], [], [], []
         for one in maps:
             place = np.interp(one.log_mass[one.log_mass < _NODES[-1]], _NODES, np.arange(len(_NODES)))
             node = place.astype(int).clip(max=len(_NODES) - 2)
@@ -87,21 +108,37 @@ class Exposure:
             masses.append(one.host_mass)
             rows.append(one.pixel_mass * shares)
             headers.append(one.header)
-        return cls(names, np.array(masses), np.array(rows), headers)
+            layers += [] if one.layers is None else [one.counts]
+        check_same_model((header.get("DARKMAT") for header in headers), "The maps")
+        if 0 < len(layers) < len(names):
+            raise InputError("Some of the maps count field haloes and some do not. Make them with one dark_matter=.")
+        return cls(names, np.array(masses), np.array(rows), headers, LayerCounts.join(layers) if layers else None)
+
+    @property
+    def dark_matter(self) -> str:
+        """The label of the model that the maps count."""
+        return next((str(header["DARKMAT"]) for header in self.headers if "DARKMAT" in header), "paper")
 
     def select(self, lenses: Sequence[int] | np.ndarray) -> Self:
         """These lenses, repeats allowed."""
         names, headers = [self.names[i] for i in lenses], [self.headers[i] for i in lenses]
-        return type(self)(names, self.host_mass[lenses], self.mass_by_threshold[lenses], headers)
+        layers = self.layers and self.layers.select(lenses)
+        return type(self)(names, self.host_mass[lenses], self.mass_by_threshold[lenses], headers, layers)
 
     def expected(self, mass_functions: Sequence[MassFunction]) -> np.ndarray:
         """μ_sub, [mass functions, lenses]."""
-        return self.above(mass_functions, np.zeros(1))[..., 0]
+        return self.above(mass_functions, np.zeros(1))[..., 0].sum(0)
 
     def above(self, mass_functions: Sequence[MassFunction], margins: np.ndarray) -> np.ndarray:
-        """[mass functions, lenses, margins]: haloes more than each margin, in dex, above the map where they lie."""
+        """[2, mass functions, lenses, margins]: haloes more than each margin, in dex, above the map where they lie.
+
+        First come the subhaloes, and then the field haloes, which do not depend on f_sub.
+        """
+        if self.layers is not None:
+            return np.stack([self.layers.above(one, margins) for one in mass_functions], 1)
         counts = np.stack([one.above(_NODES[:, None] + margins) for one in mass_functions])
-        return np.tensordot(self.mass_by_threshold, counts, (1, 1)).swapaxes(0, 1)
+        subhaloes = np.tensordot(self.mass_by_threshold, counts, (1, 1)).swapaxes(0, 1)
+        return np.stack([subhaloes, np.zeros_like(subhaloes)])
 
     def column(self, keyword: str) -> np.ndarray:
         """A numerical keyword for each lens; 0 where it is absent."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -11,17 +10,20 @@ from pydantic import Field
 
 from detector.choice import chosen
 from detector.detections import Detector
-from sensitivity.maps.adaptive import measure_maps
+from sensitivity.maps.adaptive import MapSearch, measure_maps
 from sensitivity.maps.file import read_maps, save_maps
 from sensitivity.maps.labels import MeasuredMap, labelled, map_grid
 from sensitivity.maps.ladder import measure_ladder
+from sensitivity.maps.layered import LayeredSearch
 from sensitivity.maps.map import SensitivityMap, plot_maps, reach
 from sensitivity.samples.fitted import NoUsableLens
 from sensitivity.samples.sample import LensSample
 from sensitivity.samples.selection import Sampled, as_sample
 from simlens.dark_matter.mass_function import MassFunction, describe_shape
+from simlens.dark_matter.model import DarkMatter, ModelName
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.runtime.devices import batch_size
+from simlens.runtime.errors import InputError
 from simlens.runtime.records import flattened, rebuilt
 from simlens.runtime.results import Figure, Result
 from simlens.runtime.settings import parse, settings
@@ -64,13 +66,15 @@ class SensitivityMaps(Result, Sequence[SensitivityMap]):
         return float(reach(self.maps, np.array([log_mass]))[0])
 
     def expected(self, mass_function: MassFunction = _COLD) -> np.ndarray:
-        """μ_sub, the expected number of detectable subhaloes in each lens; by default in CDM at f_sub = 0.01."""
+        """μ_sub, the detectable haloes that each lens expects on all planes; by default in CDM at f_sub = 0.01."""
         return np.array([one.expected(mass_function) for one in self.maps])
 
     def __str__(self) -> str:
         return (
-            f"A subhalo of 1e10 M☉ is detectable over {self.reach(10):.1%} of the area of {len(self):,} maps. "
-            f"They expect {self.expected().sum():.2g} detectable subhaloes in all, in CDM at f_sub = 0.01."
+            f"A subhalo of 1e10 M☉ is detectable over {self.reach(10):.1%} of the area of {len(self):,} "
+            f"map{'s' * (len(self) != 1)}. "
+            f"In all, {self.expected().sum():.2g} detectable haloes are expected in CDM at f_sub = 0.01 "
+            f"(dark_matter={self.maps[0].dark_matter})."
         )
 
     def table(self) -> "Table":
@@ -105,12 +109,14 @@ class SensitivityMaps(Result, Sequence[SensitivityMap]):
                 "band": one.header.get("BAND", ""),
                 "mu_sub": mu,
                 "mu_sub_error": mu * one.header.get("MUERROR", 0),
+                "mu_field": one.expected(replace(cold, f_sub=0)),
                 "p_det": float(-np.expm1(-mu)),
                 "false_positive_rate": one.header.get("FPRATE", 0),
             }
             for one, mu in zip(self.maps, self.expected(cold).tolist(), strict=True)
         ]
         return {
+            "dark_matter": self.maps[0].dark_matter,
             "mass_function": describe_shape(cold.shape),
             "f_sub": cold.f_sub,
             "images": sorted({one.header.get("IMAGES", "unstated") for one in self.maps}),
@@ -125,6 +131,7 @@ def map_sensitivity(
     lenses: Sampled,
     detector: Any = None,
     *,
+    dark_matter: DarkMatter | ModelName | None = None,
     haloes: HaloSettings | Mapping[str, Any] | None = None,
     shards: Shards = IN_MEMORY,
     **keys: Any,
@@ -132,11 +139,18 @@ def map_sensitivity(
     """Find the lightest subhalo that `detector` would detect half the time, at each place about each lens.
 
     `lenses` are mocks, a catalogue, or the result of `gravitational_imaging`. Of a lens with several bands, the most
-    sensitive one is kept. `detector` is as in `find_subhaloes`. `haloes` says what subhaloes are like, and by default
-    is what the mocks were drawn with. Further keywords are `calls` and `mapping`: see `MapSettings`.
+    sensitive one is kept. `detector` is as in `find_subhaloes`. `dark_matter` says which haloes exist, and by
+    default is what the mocks were drawn with, or `standard` for real lenses. `haloes` changes some of its settings.
+    Further keywords are `calls` and `mapping`: see `MapSettings`.
+
+    A detector that takes no injections, such as gravitational imaging, maps subhaloes alone, under `paper`.
     """
-    config, sample = parse(MapSettings, keys), as_sample(lenses, haloes)
+    config, sample = parse(MapSettings, keys), as_sample(lenses, dark_matter, haloes)
     judge = chosen(detector, sample.kind)
+    if not judge.takes_injections:
+        if dark_matter is not None and sample.dark_matter.has_planes:
+            raise InputError(f"model={judge.name} maps subhaloes alone, so it takes only dark_matter=paper.")
+        sample = replace(sample, dark_matter=sample.dark_matter.changed("paper"))
     sample = sample.ready_for(judge)
     best, left_out = dict[str, SensitivityMap](), dict(sample.left_out)
     for lens, measured in enumerate(_measured(sample, judge, config, shards)):
@@ -151,12 +165,23 @@ def map_sensitivity(
 
 
 def _measured(sample: LensSample, detector: Detector, config: MapSettings, shards: Shards) -> list[MeasuredMap]:
-    if detector.takes_injections and config.mapping == "ladder":
-        return [measure_ladder(shards, sample, lens, detector) for lens in range(len(sample))]
+    if not detector.takes_injections or config.mapping != "ladder":
+        return _searched(sample, detector, config.calls, shards)
+    ladders = [measure_ladder(shards, sample, lens, detector) for lens in range(len(sample))]
+    if not sample.dark_matter.has_planes:
+        return ladders
+    pairs = zip(_searched(sample, detector, config.calls, shards), ladders, strict=True)
+    return [replace(layered, log_mass=one.log_mass, calls=layered.calls + one.calls) for layered, one in pairs]
 
+
+def _searched(sample: LensSample, detector: Detector, calls: int, shards: Shards) -> list[MeasuredMap]:
     def shard(lenses: range) -> Arrays:
-        method = partial(measure_maps, calls=config.calls) if detector.takes_injections else _from_limits
-        maps = zip(lenses, method(sample, lenses, detector), strict=True)
+        if detector.takes_injections:
+            search = LayeredSearch if sample.dark_matter.has_planes else MapSearch
+            measured = measure_maps([search(sample, lens, detector, calls) for lens in lenses], detector)
+        else:
+            measured = _from_limits(sample, lenses, detector)
+        maps = zip(lenses, measured, strict=True)
         return {key: values for lens, one in maps for key, values in flattened(one, f"{lens}.").items()}
 
     size = batch_size(sample.device, 1, 32) if detector.takes_injections else 1

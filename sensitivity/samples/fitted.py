@@ -21,12 +21,15 @@ from detector.imaging.mass import KINDS
 from detector.imaging.models import SmoothModel
 from detector.imaging.result import ImageAnalysis
 from detector.imaging.survey import ImagingResult
-from detector.prepare.cutouts import PreparedCutouts
+from detector.prepare.cutouts import PreparedCutouts, prepare
+from detector.selection import LUMINOUS_SATELLITE, judge_simulated
 from sensitivity.samples.sample import LensSample, SampleLens
-from simlens.dark_matter.subhaloes import HaloSettings, Host
+from simlens.dark_matter.model import DarkMatter
+from simlens.dark_matter.subhaloes import Host
 from simlens.lensing.cosmology import distances
 from simlens.lensing.scene import Scene, Subhaloes
-from simlens.observing.instrument import Instrument, correlated, load_instrument
+from simlens.mocks.populations import galaxy_rate
+from simlens.observing.instrument import Instrument, correlated, load_instrument, nearest_preset
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
 from simlens.runtime.errors import InputError
@@ -55,7 +58,7 @@ class FittedSample(LensSample):
 
     @classmethod
     def modelled(
-        cls, result: ImagingResult, haloes: HaloSettings | None = None, seed: int = 0, device: str | None = None
+        cls, result: ImagingResult, dark_matter: DarkMatter | None = None, seed: int = 0, device: str | None = None
     ) -> Self:
         """Every image with the status "ok"."""
         cosmos, lenses, scenes = distances(result.cosmology), [], []
@@ -68,7 +71,7 @@ class FittedSample(LensSample):
                 lenses.append(SampleLens(one.name, one.identity, host, Renderer(_optics(observed), device), one.band))
         if not lenses:
             raise NoUsableLens(left_out)
-        return cls(lenses, Scene.join(scenes), haloes or HaloSettings(), cosmos.name, seed, left_out, result.images)
+        return cls(lenses, Scene.join(scenes), dark_matter or DarkMatter(), cosmos, seed, left_out, result.images)
 
     @property
     def kind(self) -> ImageKind:
@@ -87,7 +90,10 @@ class FittedSample(LensSample):
             assert analysis.smooth is not None
             found = detector.judge_prepared(self._prepared(scene))
             # The network would take a luminous satellite's mass for a subhalo.
-            status = "luminous_satellite" if np.isfinite(analysis.smooth.log_satellite_mass) else str(found.status[0])
+            satellite = np.isfinite(analysis.smooth.log_satellite_mass)
+            if self.haloes.light:
+                satellite |= prepare(analysis.smooth.observation).surroundings[0].has_satellite
+            status = LUMINOUS_SATELLITE if satellite else str(found.status[0])
             if status != OK:
                 left_out[one.name] = status
                 continue
@@ -104,6 +110,13 @@ class FittedSample(LensSample):
         if analysis.fingerprint == detector.fingerprint:  # It has done the work already.
             return analysis.limits(scanned_profile(self.haloes), x, y)
         return detector.limits(self._model(self.scene[lens]).observation, self.haloes, x, y)
+
+    def photometry(self, lens: int) -> tuple[float, float]:
+        """A table states no zero point, so the image is taken to be as deep as Hubble's or Euclid's preset."""
+        observed = self._model(self.scene[lens]).observation
+        noise = float(observed.noise[~observed.mask].median() / observed.psf.square().sum().sqrt())
+        preset = load_instrument(nearest_preset(self.lenses[lens].renderer.instrument))
+        return galaxy_rate(preset) * noise / preset.point_source_noise, noise
 
     def stars(self, lens: int) -> tuple[float, float]:
         return self._analysis(lens).stellar_mass, self._analysis(lens).r_eff_kpc
@@ -125,7 +138,8 @@ class FittedSample(LensSample):
     def _judge_alike(self, detector: Detector, scene: Scene, seeds: np.ndarray, fresh_noise: bool) -> Detections:
         number = int(scene.source.galaxy[0])
         background = self._synthetic(scene, seeds.tolist()) if fresh_noise else self.backgrounds[number]
-        return detector.judge_prepared(self._prepared(scene, background + self._arcs(scene)))
+        images = self._prepared(scene, background + self._arcs(scene))
+        return judge_simulated(detector, images, scene, self.photometry(self._lens(scene))[1])
 
     def _emptied(self, lens: int, detector: Detector, fires: bool) -> tuple[Scene, Tensor]:
         """The lens's smooth scene, and the background on which that shows the detector no subhalo."""
@@ -154,8 +168,10 @@ class FittedSample(LensSample):
         return model
 
     def _arcs(self, scene: Scene) -> Tensor:
-        lens = int((self.scene.source.galaxy == scene.source.galaxy[0]).nonzero())
-        return self.lenses[lens].renderer.image(scene)
+        return self.lenses[self._lens(scene)].renderer.image(scene)
+
+    def _lens(self, scene: Scene) -> int:
+        return int((self.scene.source.galaxy == scene.source.galaxy[0]).nonzero())
 
     def _prepared(self, scene: Scene, images: Tensor | None = None) -> PreparedCutouts:
         """`images` of one lens, or else its observed one, with that one's noise map, PSF and masks."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,12 +11,19 @@ from torch import Tensor
 
 from detector.choice import ImageKind
 from detector.detections import OK, Detections, Detector
+from detector.selection import judge_simulated
+from simlens.dark_matter.halo_list import HaloList
 from simlens.dark_matter.mass_function import MassFunction
-from simlens.dark_matter.subhaloes import HaloSettings, Host, assemble, radii
+from simlens.dark_matter.model import DarkMatter
+from simlens.dark_matter.population import draw_haloes
+from simlens.dark_matter.sightlines import Sightlines
+from simlens.dark_matter.subhaloes import HaloSettings, Host, assemble, draw_population, radii
 from simlens.lens_table.nominal_wcs import nominal_wcs
+from simlens.lensing.cosmology import Distances
 from simlens.lensing.scene import Scene
 from simlens.mocks.catalogue import Catalogue
 from simlens.mocks.generator import MockGenerator
+from simlens.mocks.populations import galaxy_rate
 from simlens.mocks.result import Mocks
 from simlens.mocks.settings import SkySettings
 from simlens.observing.observation import Observation
@@ -53,15 +61,15 @@ class LensSample:
 
     lenses: list[SampleLens]
     scene: Scene
-    haloes: HaloSettings
-    cosmology: str
+    dark_matter: DarkMatter
+    distances: Distances
     seed: int
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each other lens that was given is not among them."""
 
     @classmethod
     def of(cls, batches: Iterable[Mocks], device: str | None = None, **changes: Any) -> Self:
-        """The lenses of these mocks, without their subhaloes. `changes` may give other `haloes` or another `seed`."""
+        """The lenses of these mocks, without their haloes. `changes` may give another `dark_matter` or `seed`."""
         lenses, scenes = list[SampleLens](), []
         for mocks in batches:
             renderer = lenses[0].renderer if lenses else mocks.renderer(device)
@@ -69,7 +77,7 @@ class LensSample:
             lenses += [SampleLens(*one, renderer) for one in labels]
             scenes.append(mocks.scene.with_subhaloes(None))
         return replace(
-            cls(lenses, Scene.join(scenes), mocks.config.haloes, mocks.cosmology, mocks.config.seed), **changes
+            cls(lenses, Scene.join(scenes), mocks.dark_matter, mocks.origin.distances, mocks.config.seed), **changes
         )
 
     @classmethod
@@ -88,6 +96,20 @@ class LensSample:
 
     def __len__(self) -> int:
         return len(self.lenses)
+
+    @property
+    def haloes(self) -> HaloSettings:
+        return self.dark_matter.haloes
+
+    @cached_property
+    def sightlines(self) -> Sightlines:
+        rate, noise = np.array([self.photometry(lens) for lens in range(len(self))]).T
+        return Sightlines.of(self.scene, self.distances, self.dark_matter, rate, noise)
+
+    def photometry(self, lens: int) -> tuple[float, float]:
+        """In the image's units: the flux of a galaxy of AB magnitude 0 at one micron, and a faint star's error."""
+        camera = self.lenses[lens].renderer.instrument
+        return galaxy_rate(camera), camera.point_source_noise
 
     @property
     def names(self) -> list[str]:
@@ -157,12 +179,29 @@ class LensSample:
         """Noisy images of scenes that share a `camera`."""
         return self.lenses[0].renderer.observe(scene, seeds)
 
-    def populated(
-        self, lenses: Sequence[int], rows: Sequence[np.ndarray], mass_function: MassFunction | None = None
-    ) -> Scene:
-        """Each of `lenses` with its own [4, n] row of subhaloes, which are a population if `mass_function` is given."""
-        subhaloes = assemble(rows, [self.host(i) for i in lenses], self.haloes, mass_function)
-        return replace(self.scene[list(lenses)], subhaloes=subhaloes)
+    def populated(self, lenses: Sequence[int], rows: Sequence[Any], mass_function: MassFunction | None = None) -> Scene:
+        """Each of `lenses` with its own haloes, which are a population if `mass_function` is given.
+
+        A row is a `HaloList`, or a [4, n] array of subhaloes.
+        """
+        scene = self.scene[list(lenses)]
+        if not isinstance(rows[0], HaloList):
+            return scene.with_subhaloes(assemble(rows, [self.host(i) for i in lenses], self.haloes, mass_function))
+        haloes = replace(HaloList.join(rows), image=np.arange(len(rows)).repeat([len(row.mass) for row in rows]))
+        model = self.under(mass_function) if mass_function else self.dark_matter
+        amounts = model.parameters(len(rows)) if mass_function else replace(model, log_m_hm=None).parameters(len(rows))
+        return haloes.placed(scene, self.sightlines[list(lenses)], model, amounts, mass_function is not None)
+
+    def under(self, mass_function: MassFunction) -> DarkMatter:
+        """The sample's model, with the amounts of `mass_function`."""
+        return replace(self.dark_matter, **fields_of(mass_function, DarkMatter))
+
+    def population(self, lens: int, mass_function: MassFunction, random: np.random.Generator) -> Any:
+        """A whole one, as a row for `populated`."""
+        if not self.dark_matter.has_planes:
+            return draw_population(random, self.host(lens), self.haloes, mass_function)
+        model = self.under(mass_function)
+        return draw_haloes([random], self.sightlines[[lens]], model, model.parameters(1))
 
     def one_halo_each(
         self, lens: int, log_mass: np.ndarray, x: np.ndarray, y: np.ndarray, random: np.random.Generator
@@ -181,4 +220,4 @@ class LensSample:
         return Detections.join(parts)[np.concatenate(groups).argsort()]
 
     def _judge_alike(self, detector: Detector, scene: Scene, seeds: np.ndarray, fresh_noise: bool) -> Detections:
-        return detector(self.observe(scene, seeds.tolist()))
+        return judge_simulated(detector, self.observe(scene, seeds.tolist()), scene, self.photometry(0)[1])

@@ -15,6 +15,7 @@ from detector.imaging.detector import ImagingDetector
 from detector.imaging.survey import ImagingResult, gravitational_imaging
 from sensitivity.samples.fitted import FittedSample
 from sensitivity.samples.sample import MOST_LENSES, LensSample
+from simlens.dark_matter.model import DarkMatter, ModelName
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lens_table import LensRow, read_lens_table
 from simlens.mocks.catalogue import Catalogue, is_catalogue
@@ -29,10 +30,13 @@ from simlens.runtime.shards import Shards
 Sampled = Mocks | Catalogue | ImagingResult | LensSample
 """Mocks, whose true models are known, or real lenses that gravitational imaging has modelled."""
 _DEFAULT_LENSES = 8
+_DARK_MATTER = "dark_matter", "haloes", "field_amplitude", "collapsed_fraction"
 
 
-def as_sample(lenses: Sampled, haloes: HaloSettings | Mapping[str, Any] | None = None) -> LensSample:
-    """For a stage's arguments. By default `haloes` are those that the mocks were drawn with."""
+def as_sample(
+    lenses: Sampled, dark_matter: DarkMatter | ModelName | None, haloes: HaloSettings | Mapping[str, Any] | None
+) -> LensSample:
+    """For a stage's arguments. By default the dark matter is what mocks were drawn with, or else `standard`."""
     if isinstance(lenses, Mocks):
         lenses = LensSample.of([lenses])
     elif isinstance(lenses, Catalogue):
@@ -42,7 +46,9 @@ def as_sample(lenses: Sampled, haloes: HaloSettings | Mapping[str, Any] | None =
     elif not isinstance(lenses, LensSample):
         raise InputError("Give mocks, a catalogue, or real lenses as gravitational_imaging() has modelled them.")
     given = parse(HaloSettings, haloes) if isinstance(haloes, Mapping) else haloes
-    return replace(lenses, haloes=given or lenses.haloes)
+    if isinstance(dark_matter, DarkMatter):
+        return replace(lenses, dark_matter=dark_matter.changed(haloes=given))
+    return replace(lenses, dark_matter=lenses.dark_matter.changed(dark_matter, given))
 
 
 @settings
@@ -62,16 +68,18 @@ class SampleSettings(SkySettings, DetectorSettings, SharedRunSettings):
             return Selection(self, LensSample.drawn(sky, self.lenses or _DEFAULT_LENSES, self.device))
         if is_catalogue(self.input):
             catalogue = Catalogue(self.input)
-            catalogue.sky(self, SkySettings(), free=("seed", "haloes"))
-            stored = catalogue.config.haloes.with_parts_of(self.haloes)
-            usual, given = fields_of(HaloSettings(), HaloSettings), fields_of(self.haloes, HaloSettings)
-            haloes = replace(stored, **{key: value for key, value in given.items() if value != usual[key]})
-            return Selection(
-                self, LensSample.stored(catalogue, self.lenses, self.device, haloes=haloes, seed=self.seed)
-            )
+            catalogue.sky(self, SkySettings(), free=("seed", *_DARK_MATTER))
+            stored = replace(catalogue.dark_matter, haloes=catalogue.dark_matter.haloes.with_parts_of(self.haloes))
+            amounts = {"field_amplitude": self.field_amplitude, "collapsed_fraction": self.collapsed_fraction}
+            model = stored.changed(self.dark_matter, self.haloes, **amounts)
+            sample = LensSample.stored(catalogue, self.lenses, self.device, dark_matter=model, seed=self.seed)
+            return Selection(self, sample)
         ours, usual = fields_of(self, SkySettings), fields_of(SkySettings(), SkySettings)
-        if fixed := [key for key in ours if ours[key] != usual[key] and key not in ("seed", "haloes", "cosmology")]:
+        if fixed := [
+            key for key in ours if ours[key] != usual[key] and key not in ("seed", "cosmology", *_DARK_MATTER)
+        ]:
             raise InputError(f"{fixed[0]} cannot be set: the images of input={self.input} decide it.")
+        self.halo_model()  # Refuses keys that do not go together.
         rows = read_lens_table(self.input)
         names = set(list(dict.fromkeys(row.name for row in rows))[: self.lenses])
         if len(names) > MOST_LENSES:
@@ -93,6 +101,8 @@ class Selection:
     @cached_property
     def detector(self) -> Detector:
         detector = self.config.detector(self.kind, self.config.device, self.config.cosmology)
+        if not detector.takes_injections and self.config.dark_matter not in (None, "paper"):
+            raise InputError(f"model={detector.name} maps subhaloes alone, so it takes only dark_matter=paper.")
         if isinstance(self.lenses, LensSample):
             self.lenses.ready_for(detector)  # So that one that does not suit is refused before a folder is made.
         return detector
@@ -115,7 +125,7 @@ class Selection:
         return gravitational_imaging(self.lenses, imaging, search_subhaloes=search_subhaloes, shards=shards)
 
     def fitted(self, result: ImagingResult) -> FittedSample:
-        return FittedSample.modelled(result, self.config.haloes, self.config.seed, self.config.device)
+        return FittedSample.modelled(result, self.config.halo_model(), self.config.seed, self.config.device)
 
     def sample(self, shards: Shards) -> LensSample:
         """Before haloes are injected into a real image, any that it holds must be found and taken out."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simlens.profiles.haloes import GRAVITY, cold_r_max
+from simlens.profiles.haloes import GRAVITY, MASS_AT_R_MAX, R_MAX_PER_SCALE, cold_r_max
 from simlens.runtime.user_parts import fingerprint_of, user_part
 
 
@@ -32,6 +32,8 @@ Relation = Annotated[
     ),
 ]
 _V_MAX = np.geomspace(0.05, 1000, 1000)
+_CONCENTRATION = np.geomspace(0.5, 2000, 400)
+_ENCLOSED = (np.log1p(_CONCENTRATION) - _CONCENTRATION / (1 + _CONCENTRATION)) / MASS_AT_R_MAX
 
 
 def m_max(v_max: ArrayLike, r_max: ArrayLike) -> np.ndarray:
@@ -46,9 +48,19 @@ def r_max(mass: ArrayLike, relation: Relation = "oriordan2023", hubble_constant:
     return cold_r_max(mass) if relation == "oriordan2023" else _moline2023(mass, hubble_constant)
 
 
-def warm_inflation(mass: ArrayLike, log_m_hm: float) -> np.ndarray:
+def m200_and_concentration(
+    mass: np.ndarray, radius: np.ndarray, density_of_universe: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """M200c and r200 / r_s of the NFW haloes with this M_max and r_max, for a critical density in M☉ / kpc³."""
+    contrast = np.log(mass / radius**3 / np.multiply(800 / 3 * np.pi, density_of_universe))
+    tabulated = np.log((_CONCENTRATION / R_MAX_PER_SCALE) ** 3 / _ENCLOSED)
+    concentration = np.interp(contrast, tabulated, _CONCENTRATION)
+    return mass * (np.log1p(concentration) - concentration / (1 + concentration)) / MASS_AT_R_MAX, concentration
+
+
+def warm_inflation(mass: ArrayLike, log_m_hm: ArrayLike) -> np.ndarray:
     """How much larger a warm halo is than a cold one: c_warm/c_cold = (1 + 60 M_hm/m)^−0.17 (Bose et al. 2016)."""
-    return (1 + np.divide(60 * 10**log_m_hm, mass)) ** 0.17
+    return (1 + np.divide(60 * np.power(10.0, log_m_hm), mass)) ** 0.17
 
 
 def _moline2023(mass: ArrayLike, hubble_constant: float) -> np.ndarray:

@@ -14,6 +14,7 @@ from simlens.dark_matter import concentration
 from simlens.dark_matter.mass_function import LOG_MASS_RANGE, MassFunction, Shape
 from simlens.lensing.scene import MAX_SUBHALOES, Scene, Subhaloes
 from simlens.profiles.haloes import NFW, HaloProfile, PseudoJaffe, TruncatedNFW
+from simlens.profiles.self_interacting import Cored
 from simlens.runtime.devices import map_chunks
 from simlens.runtime.errors import InputError
 from simlens.runtime.settings import NonNegative, Positive, Range, settings
@@ -27,9 +28,9 @@ def _profile_fingerprint(profile: HaloProfile) -> str:
 
 
 Profile = Annotated[
-    Literal["nfw", "truncated_nfw", "pseudo_jaffe"] | HaloProfile,
+    Literal["nfw", "truncated_nfw", "pseudo_jaffe", "cored"] | HaloProfile,
     user_part(
-        ("nfw", "truncated_nfw", "pseudo_jaffe"),
+        ("nfw", "truncated_nfw", "pseudo_jaffe", "cored"),
         "an object with projected_mass(x), radius_per_scale and mass_definition",
         _profile_fingerprint,
     ),
@@ -38,10 +39,10 @@ Profile = Annotated[
 
 @settings
 class HaloSettings:
-    """What subhaloes are like."""
+    """What haloes are like. A value left at None is the dark-matter model's."""
 
     profile: Profile = "nfw"
-    """`nfw`, `truncated_nfw`, `pseudo_jaffe`, or a `HaloProfile` of your own."""
+    """Of subhaloes: `nfw`, `truncated_nfw`, `pseudo_jaffe`, `cored`, or a `HaloProfile` of your own."""
     truncation: Positive = 5.0
     """For `truncated_nfw`, in scale radii."""
     relation: concentration.Relation = "oriordan2023"
@@ -50,12 +51,16 @@ class HaloSettings:
     """`lovell2020`, or a `MassFunctionShape` of your own."""
     concentration_factor: Annotated[float, Field(ge=0.1, le=30)] = 1.0
     """Divides every radius at fixed mass. Above 1 it mimics the core collapse of self-interacting models."""
-    scatter: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Log-normal, in dex of radius."""
-    warm_concentrations: bool = False
+    scatter: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Log-normal, in dex of a subhalo's radius and of a field halo's concentration."""
+    warm_concentrations: bool | None = None
     """Make haloes near or below the half-mode mass wider than cold ones."""
     compensate: bool = False
     """Add a negative sheet that cancels a population's expected mass within 2θ_E."""
+    light: bool | None = None
+    """Whether haloes hold galaxies."""
+    planes: tuple[Annotated[int, Field(ge=1, le=50)], Annotated[int, Field(ge=1, le=50)]] = (2, 3)
+    """Of field haloes, in front of the lens and behind it."""
 
     @property
     def shape(self) -> HaloProfile:
@@ -64,7 +69,8 @@ class HaloSettings:
             return self.profile
         if self.profile == "truncated_nfw":
             return TruncatedNFW(self.truncation)
-        return NFW() if self.profile == "nfw" else PseudoJaffe()
+        shapes: dict[str, HaloProfile] = {"nfw": NFW(), "pseudo_jaffe": PseudoJaffe(), "cored": Cored()}
+        return shapes[self.profile]
 
     def with_parts_of(self, given: "HaloSettings") -> Self:
         """These settings, read from a file that only names the user's own parts, with those that `given` holds."""
@@ -180,6 +186,19 @@ def draw_training(
         return [mass, r_max / haloes.concentration_factor, *host.positions(area, turns)]
 
     return Subhaloes.ragged(counts, made, haloes.shape)
+
+
+def some_collapsed(
+    subhaloes: Subhaloes, randoms: Sequence[np.random.Generator], fraction: np.ndarray, density_of_universe: np.ndarray
+) -> Subhaloes:
+    """Each halo collapses with the chance `fraction` [B] of its image."""
+    mass, collapsed = subhaloes.mass.numpy(), np.zeros(subhaloes.mass.shape, bool)
+    for row, random, count, chance in zip(collapsed, randoms, subhaloes.count.tolist(), fraction, strict=True):
+        row[:count] = random.random(count) < chance
+    shape = concentration.m200_and_concentration(
+        mass.clip(min=1), subhaloes.radius.numpy(), density_of_universe[:, None]
+    )
+    return replace(subhaloes, concentration=torch.from_numpy(shape[1]), collapsed=torch.from_numpy(collapsed))
 
 
 def draw_populations(

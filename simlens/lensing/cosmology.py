@@ -39,13 +39,26 @@ class Distances:
     """A table of distances in any astropy cosmology, curved ones included, good to 1e-7."""
 
     def __init__(self, cosmology: "FLRW") -> None:
-        self.name = cosmology.name or repr(cosmology)
+        self.cosmology, self.name = cosmology, cosmology.name or repr(cosmology)
         self.hubble_constant = float(cosmology.H0.value)
         self.curvature = float(cosmology.Ok0)
         self._log_expansion = np.linspace(0, math.log1p(MAX_REDSHIFT), 20001)
         middle = (self._log_expansion[1:] + self._log_expansion[:-1]) / 2
         steps = np.exp(middle) * cosmology.inv_efunc(np.expm1(middle)) * self._log_expansion[1]
         self._comoving = np.concatenate([[0], steps.cumsum()])
+
+    def comoving(self, z: ArrayLike) -> np.ndarray:
+        """The distance along the line of sight in kpc."""
+        return np.interp(np.log1p(z), self._log_expansion, self._comoving) * 1e3 * LIGHT_SPEED / self.hubble_constant
+
+    def redshift_at(self, comoving: ArrayLike) -> np.ndarray:
+        """The inverse of `comoving`."""
+        reduced = np.multiply(comoving, self.hubble_constant / (1e3 * LIGHT_SPEED))
+        return np.expm1(np.interp(reduced, self._comoving, self._log_expansion))
+
+    def density_of_universe(self, z: ArrayLike) -> np.ndarray:
+        """The critical density in M☉ / kpc³, to which M200 refers."""
+        return 3 * (self.hubble_constant / 1e3 * self.cosmology.efunc(z)) ** 2 / (8 * math.pi * GRAVITY)
 
     def angular_diameter(self, z_near: ArrayLike, z_far: ArrayLike) -> np.ndarray:
         """Distance in kpc of `z_far` as seen from `z_near`."""

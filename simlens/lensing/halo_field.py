@@ -7,13 +7,14 @@ Gaussians too narrow for the mesh are added ray by ray about each halo, for the 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
 import numpy as np
 import torch
 from scipy.fft import next_fast_len
+from scipy.interpolate import make_interp_spline
 from torch import Tensor
 
 from simlens.lensing.cosmology import Geometry
@@ -21,10 +22,13 @@ from simlens.lensing.grid import Grid
 from simlens.lensing.scene import Subhaloes
 from simlens.profiles.haloes import HaloProfile
 from simlens.profiles.power_law import CORE_SQUARED
+from simlens.profiles.self_interacting import Collapsed
 from simlens.runtime.batch import Batch
 from simlens.runtime.errors import InputError
 
-HEAVIEST = 8
+HEAVIEST, _HEAVIEST_DIFFUSE = 8, 40
+_STENCIL = 6
+"""Pixels that interpolation needs beyond the rays, on both sides together."""
 _RESOLVED = 1024
 _NARROW = 4
 _KERNELS = 4
@@ -55,6 +59,16 @@ class AngularHaloes(Batch):
             subhaloes.profile,
         )
 
+    @classmethod
+    def by_profile(cls, subhaloes: Subhaloes, geometry: Geometry) -> list[Self]:
+        """One set for each profile that is present, in which the other profile's haloes have no strength."""
+        haloes, collapsed = cls.of(subhaloes, geometry), subhaloes.collapsed
+        if collapsed is None or subhaloes.concentration is None:
+            return [haloes]
+        dense = cls.of(replace(subhaloes, profile=Collapsed()), geometry)
+        strength = dense.strength * Collapsed.mass_factor(subhaloes.concentration) * collapsed
+        return [replace(haloes, strength=haloes.strength * ~collapsed), replace(dense, strength=strength)]
+
 
 def direct_deflection(haloes: AngularHaloes, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The exact, differentiable sum at rays (x, y), which broadcast to [B, rows, columns]."""
@@ -72,22 +86,49 @@ def direct_deflection(haloes: AngularHaloes, x: Tensor, y: Tensor) -> tuple[Tens
 
 def fast_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> Tensor:
     """[B, 2, rows, columns]: the sum at the rays of `grid`, for haloes with |x|, |y| ≤ `reach`."""
-    separation = reach + max(grid.height, grid.width) * grid.pixel_scale / 2
-    extent = 12.0 * 2 ** max(0, math.ceil(math.log2(1.5 * separation / 12)))
-    mixture = _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device)
+    mixture, nodes = _prepared(haloes, grid, reach)
     if haloes.x.shape[1] <= HEAVIEST:
         return _separable_sum(haloes, mixture, grid)
-    # Unlike topk, a stable sort ranks equal haloes in the same way on every device.
-    order = haloes.strength.argsort(dim=1, descending=True, stable=True)[:, :_RESOLVED]
-    ranked = haloes.map(lambda column: column.gather(1, order))
+    order, ranked = _ranked(haloes)
     heavy = _separable_sum(ranked[:, :HEAVIEST], mixture, grid)
     cores = _core_sum(ranked[:, HEAVIEST:], mixture, grid)
+    return heavy.add_(cores).add_(_mesh_sum(haloes, order, HEAVIEST, mixture, grid, nodes))
 
-    coreless = torch.zeros_like(haloes.x, dtype=torch.long).scatter_(1, order, len(_LOG_SCALE))
-    strength = haloes.strength.scatter(1, order[:, :HEAVIEST], 0)
-    shares = _at_scale(mixture.kernel_shares, haloes.scale, coreless) * strength[..., None]
+
+def diffuse_deflection(haloes: AngularHaloes, grid: Grid, reach: float) -> Tensor:
+    """The same for a square `grid`, and several times sooner, if no halo is much smaller than its pixels.
+
+    All but the narrow Gaussians are summed once for each pixel, and interpolated to the rays.
+    """
+    coarse = Grid(grid.height + _STENCIL, grid.width + _STENCIL, grid.pixel_scale, 1)
+    (mixture, nodes), (order, ranked) = _prepared(haloes, coarse, reach), _ranked(haloes)
+    wide = _separable_sum(ranked[:, :_HEAVIEST_DIFFUSE], mixture, coarse, _NARROW)
+    if haloes.x.shape[1] > _HEAVIEST_DIFFUSE:
+        wide += _mesh_sum(haloes, order, _HEAVIEST_DIFFUSE, mixture, coarse, nodes)
+    spread = _to_rays(grid.width, grid.supersampling, wide.device)
+    return _core_sum(ranked, mixture, grid).add_(spread @ wide @ spread.T)
+
+
+def _prepared(haloes: AngularHaloes, grid: Grid, reach: float) -> tuple["_Mixture", int]:
+    """The haloes' Gaussians, and the nodes on a side of their mesh."""
+    separation = reach + max(grid.height, grid.width) * grid.pixel_scale / 2
+    extent = 12.0 * 2 ** max(0, math.ceil(math.log2(1.5 * separation / 12)))
     nodes = 16 * next_fast_len(math.ceil(separation / grid.pixel_scale / 8) + 1, real=True)
-    return heavy.add_(cores).add_(_mesh_sum(haloes, shares.mT.contiguous(), mixture, grid, nodes))
+    return _mixture(haloes.profile, grid.pixel_scale, extent, haloes.x.device), nodes
+
+
+def _ranked(haloes: AngularHaloes) -> tuple[Tensor, AngularHaloes]:
+    # Unlike topk, a stable sort ranks equal haloes in the same way on every device.
+    order = haloes.strength.argsort(dim=1, descending=True, stable=True)[:, :_RESOLVED]
+    return order, haloes.map(lambda column: column.gather(1, order))
+
+
+@lru_cache(maxsize=64)
+def _to_rays(pixels: int, fine: int, device: torch.device) -> Tensor:
+    """[rays, pixels + `_STENCIL`]: interpolation by splines of high order."""
+    nodes = np.arange(pixels + _STENCIL) - (_STENCIL - 1) / 2
+    weights = make_interp_spline(nodes, np.eye(len(nodes)), 7)((np.arange(pixels * fine) + 0.5) / fine)
+    return torch.tensor(np.where(abs(weights) < 1e-9, 0, weights), dtype=torch.float32, device=device)
 
 
 @lru_cache(maxsize=16)
@@ -155,14 +196,13 @@ def _at_scale(table: Tensor, scale: Tensor, first_row: Tensor | int = 0) -> Tens
     return below.lerp_(above, (position - row)[..., None])
 
 
-def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> Tensor:
-    weights = (_at_scale(mixture.weights, haloes.scale) * haloes.strength[..., None])[..., None]
+def _separable_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid, narrowest: int = 0) -> Tensor:
+    widths = mixture.widths[narrowest:, None]
+    weights = (_at_scale(mixture.weights, haloes.scale)[..., narrowest:] * haloes.strength[..., None])[..., None]
     x, y = grid.axes(haloes.x)
     offset_x, offset_y = x - haloes.x[..., None, None], y - haloes.y[..., None, None]
     # The floor keeps the products clear of subnormal numbers, which CPUs handle slowly.
-    bell_x, bell_y = (
-        (offset**2 * (-0.5 / mixture.widths[:, None] ** 2)).clamp_(min=-25).exp_() for offset in (offset_x, offset_y)
-    )
+    bell_x, bell_y = ((offset**2 * (-0.5 / widths**2)).clamp_(min=-25).exp_() for offset in (offset_x, offset_y))
     bell_y *= weights
     up, across = torch.stack([bell_y, bell_y * offset_y], 1), torch.stack([bell_x * offset_x, bell_x], 1)
     return up.flatten(2, 3).mT @ across.flatten(2, 3)
@@ -191,8 +231,14 @@ def _core_sum(haloes: AngularHaloes, mixture: _Mixture, grid: Grid) -> Tensor:
     return values.new_zeros(len(values), 2, len(y) * len(x)).scatter_add_(2, index, values).unflatten(2, (len(y), -1))
 
 
-def _mesh_sum(haloes: AngularHaloes, shares: Tensor, mixture: _Mixture, grid: Grid, nodes: int) -> Tensor:
-    """[B, 2, rows, columns], from a periodic mesh of `nodes`² pixels whose first node is the first ray."""
+def _mesh_sum(haloes: AngularHaloes, order: Tensor, summed: int, mixture: _Mixture, grid: Grid, nodes: int) -> Tensor:
+    """[B, 2, rows, columns], from a periodic mesh of `nodes`² pixels whose first node is the first ray.
+
+    It leaves out the first `summed` haloes of `order`, and the narrow Gaussians of the others there.
+    """
+    coreless = torch.zeros_like(haloes.x, dtype=torch.long).scatter_(1, order, len(_LOG_SCALE))
+    strength = haloes.strength.scatter(1, order[:, :summed], 0)
+    shares = (_at_scale(mixture.kernel_shares, haloes.scale, coreless) * strength[..., None]).mT.contiguous()
     x, y = grid.axes(haloes.x)
     (column, weight_x), (row, weight_y) = (
         _spread((position - axis[0]) / grid.pixel_scale, nodes) for position, axis in ((haloes.x, x), (haloes.y, y))
@@ -224,7 +270,7 @@ def _spread(position: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
     return (index - nodes * (index / nodes).floor()).long(), weights
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def _kernel_spectra(mixture: _Mixture, pixel_scale: float, nodes: int) -> Tensor:
     """[kernels, 2, nodes, nodes/2 + 1]: each kernel's α_x and α_y, with the deposit's smoothing undone."""
     fine, device = 8, mixture.widths.device

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from simlens.lensing.field_haloes import FieldHaloes
 from simlens.lensing.grid import Grid
 from simlens.lensing.halo_field import AngularHaloes, direct_deflection, fast_deflection
-from simlens.lensing.scene import Lens, LensLight, Scene, Source
+from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
 from simlens.lensing.smooth_field import interpolated
 from simlens.profiles import multipoles, power_law
 
@@ -44,21 +45,29 @@ class Plan:
     reach: float
     """The largest |x| or |y| of a subhalo."""
     has_sheet: bool
+    field_reach: float = 0.0
+    """The largest |x| or |y| of a field halo."""
+    has_field_sheet: bool = False
 
     @classmethod
     def of(cls, scene: Scene, exact: bool = False) -> Self:
-        lens, haloes = scene.lens, scene.subhaloes
+        lens = scene.lens
         flattest = float(lens.axis_ratio.detach().min())
         harmonics = 0
         if lens.multipole_amplitude.requires_grad or lens.multipole_amplitude.any():
             tail = power_law.series_length(flattest, 1e-11 if exact else 1e-5) if lens.elliptical_multipoles else 0
             harmonics = max(multipoles.ORDERS) + 2 * tail
-        reach = 0.0
-        if haloes is not None and haloes.x.numel():
-            reach = float(torch.stack([*haloes.x.detach().aminmax(), *haloes.y.detach().aminmax()]).abs().max())
         offset = float(torch.stack([lens.x, lens.y]).detach().abs().max())
         terms = power_law.series_length(flattest, 1e-10 if exact else 3e-6)
-        return cls(exact, terms, harmonics, flattest, offset, reach, haloes is not None and bool(haloes.sheet.any()))
+        return cls(exact, terms, harmonics, flattest, offset, *_extent(scene.subhaloes), *_extent(scene.field_haloes))
+
+
+def _extent(haloes: Subhaloes | FieldHaloes | None) -> tuple[float, bool]:
+    """Their largest |x| or |y|, and whether they have a sheet."""
+    if haloes is None:
+        return 0.0, False
+    limits = [*haloes.x.detach().aminmax(), *haloes.y.detach().aminmax()] if haloes.x.numel() else [torch.zeros(())]
+    return float(torch.stack(limits).abs().max()), bool(haloes.sheet.any())
 
 
 def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: int) -> tuple[Tensor, Tensor]:
@@ -102,8 +111,7 @@ def perturb(rays: Tensor, scene: Scene, grid: Grid, plan: Plan) -> Tensor:
     if scene.subhaloes is None:
         return rays
     x, y = grid.axes(rays)
-    if scene.subhaloes.x.shape[1]:
-        haloes = AngularHaloes.of(scene.subhaloes, scene.geometry)
+    for haloes in AngularHaloes.by_profile(scene.subhaloes, scene.geometry) if scene.subhaloes.x.shape[1] else []:
         if plan.exact:
             rays = rays - torch.stack(direct_deflection(haloes, x[None], y[:, None]), 1)
         else:
@@ -127,8 +135,8 @@ def source_brightness(source: Source, grid: Grid) -> Tensor:
     return blur @ source.stamp @ blur.mT * per_ray[:, None, None]
 
 
-def lensed_light(brightness: Tensor, source: Source, rays: Tensor, grid: Grid) -> Tensor:
-    """[B, H, W] e⁻/s per pixel from the source, whose `brightness` is read bilinearly where `rays` land."""
+def lensed_light(brightness: Tensor, source: Source, rays: Tensor) -> Tensor:
+    """[B, rows, columns] e⁻/s per ray from the source, whose `brightness` is read bilinearly where `rays` land."""
     unit = 2 / (brightness.shape[-1] * source.stamp_scale)
     cos, sin = unit * source.angle.cos(), unit * source.angle.sin()
     from_x = torch.stack([source.parity * cos, -sin], 1)[..., None, None]
@@ -136,7 +144,7 @@ def lensed_light(brightness: Tensor, source: Source, rays: Tensor, grid: Grid) -
     origin = from_x * source.x[:, None, None, None] + from_y * source.y[:, None, None, None]
     stamp_position = (from_x * rays[:, :1]).addcmul_(from_y, rays[:, 1:]).sub_(origin)
     sampled = functional.grid_sample(brightness[:, None], stamp_position.permute(0, 2, 3, 1), align_corners=False)
-    return grid.pixelate(sampled[:, 0])
+    return sampled[:, 0]
 
 
 def galaxy_light(light: LensLight, lens: Lens, grid: Grid) -> Tensor:

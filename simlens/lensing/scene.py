@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from simlens.lensing.cosmology import Geometry
+from simlens.lensing.field_haloes import FieldHaloes, HaloLight
 from simlens.profiles import power_law
 from simlens.profiles.haloes import NFW, HaloProfile, cold_r_max
-from simlens.runtime.batch import Batch
+from simlens.runtime.batch import Batch, Padded
 from simlens.runtime.devices import map_chunks
 from simlens.runtime.errors import InputError
 
@@ -142,7 +143,7 @@ class LensLight(Batch):
 
 
 @dataclass(frozen=True)
-class Subhaloes(Batch):
+class Subhaloes(Padded):
     """Up to N haloes per image, [B, N]. Shorter rows are padded with zero mass."""
 
     mass: Tensor
@@ -154,6 +155,12 @@ class Subhaloes(Batch):
     sheet: Tensor
     """[B] uniform surface density in M☉ / arcsec² about the lens, negative where it offsets the haloes."""
     profile: HaloProfile = field(default_factory=NFW)
+    concentration: Tensor | None = None
+    """r200 / r_s, which only `collapsed` needs."""
+    collapsed: Tensor | None = None
+    """True for a halo that has the `Collapsed` profile instead."""
+
+    PADDING = (("mass", 0), ("radius", 1), ("x", 0), ("y", 0), ("concentration", 1), ("collapsed", 0))
 
     @classmethod
     def of(
@@ -199,17 +206,6 @@ class Subhaloes(Batch):
         mass, radius, x, y = torch.from_numpy(table)
         return cls(mass, radius, x, y, mass.new_zeros(len(counts)), profile or NFW())
 
-    @classmethod
-    def join(cls, batches: Sequence[Self]) -> Self:
-        """Concatenate along the batch axis, padding to the widest."""
-        first, rows, width = batches[0], np.cumsum([0, *map(len, batches)]), max(one.x.shape[1] for one in batches)
-        joined = {"sheet": torch.cat([batch.sheet for batch in batches])}
-        for name, padding in (("mass", 0), ("radius", 1), ("x", 0), ("y", 0)):
-            joined[name] = getattr(first, name).new_full((rows[-1], width), padding)
-            for start, batch in zip(rows, batches, strict=False):
-                joined[name][start : start + len(batch), : batch.x.shape[1]] = getattr(batch, name)
-        return cls(**joined, profile=first.profile)
-
     @property
     def count(self) -> Tensor:
         """[B] haloes in each image."""
@@ -225,6 +221,8 @@ class Scene(Batch):
     geometry: Geometry
     subhaloes: Subhaloes | None = None
     light: LensLight | None = None
+    field_haloes: FieldHaloes | None = None
+    halo_light: HaloLight | None = None
 
     def __post_init__(self) -> None:
         sizes = {name: len(part) for name, part in self._parts().items()}
@@ -236,8 +234,13 @@ class Scene(Batch):
                 raise InputError(f"The parts of a scene differ in length: {sizes}.")
 
     def with_subhaloes(self, subhaloes: Subhaloes | None) -> Self:
-        """The same lenses and sources with other subhaloes."""
-        return replace(self, subhaloes=subhaloes)
+        """The same lenses and sources with these subhaloes, and with no other halo or halo's galaxy."""
+        return replace(self, subhaloes=subhaloes, field_haloes=None, halo_light=None)
+
+    def trimmed(self) -> Self:
+        """Without the padding that only other rows of a larger batch needed."""
+        haloes, light = self.field_haloes and self.field_haloes.trimmed(), self.halo_light and self.halo_light.trimmed()
+        return replace(self, field_haloes=haloes, halo_light=light if light and light.x.shape[1] else None)
 
     @property
     def host_mass(self) -> Tensor:

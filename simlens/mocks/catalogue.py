@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lensing.cosmology import Geometry
 from simlens.lensing.grid import to_pixel
 from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
+from simlens.mocks.halo_tables import LISTS, halo_columns, read_subhaloes, with_field_haloes
 from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings, SkySettings
 from simlens.observing.instrument import Instrument
@@ -31,11 +33,11 @@ from simlens.sources.library import STAMP_SIZE
 
 KIND, FORMAT_VERSION = "simlens catalogue", 2
 Rows = Sequence[int] | np.ndarray
-_HALO_COLUMNS = ("mass", "radius", "x", "y")
 _UNITS = {
     "electron / s": ("images", "noise", "flux"),
     "arcsec": ("einstein_radius", "x", "y", "half_light_radius", "stamp_scale"),
     "rad": ("position_angle", "multipole_angle", "angle"),
+    "solMass / kpc3": ("density_of_universe",),
     "kpc": ("radius",),
     "kpc / arcsec": ("kpc_per_arcsec",),
     "solMass": ("mass", "host_mass"),
@@ -47,24 +49,21 @@ _UNITS = {
 def catalogue_arrays(mocks: Mocks) -> Arrays:
     """One shard's datasets, by their path in the file."""
     observation, scene = mocks.observation, mocks.scene
-    haloes = scene.subhaloes if scene.subhaloes is not None else Subhaloes.padded([np.empty((4, 0))] * len(scene))
     columns = {
         "index": mocks.index,
         "images": observation.image,
         "noise": observation.noise,
         "psf": observation.psf,
-        "n_subhaloes": haloes.count,
         "signal_to_noise": mocks.signal_to_noise,
         "drawn_signal_to_noise": mocks.drawn_signal_to_noise,
         "host_mass": scene.host_mass,
-        "sheet": haloes.sheet,
+        **halo_columns(scene),
     }
     for group in ("lens", "source", "geometry", "light"):
         if (part := getattr(scene, group)) is not None:
             columns |= {
                 f"{group}/{name}": v for name, v in vars(part).items() if isinstance(v, Tensor) and name != "stamp"
             }
-    columns |= {f"subhaloes/{name}": getattr(haloes, name)[haloes.mass > 0] for name in _HALO_COLUMNS}
     for axis, side in zip("yx", observation.image.shape[1:], strict=True):
         pixel_scale = float(observation.pixel_scale[0])
         columns[f"subhaloes/{axis}_pixel"] = to_pixel(columns[f"subhaloes/{axis}"], side, pixel_scale)
@@ -83,15 +82,19 @@ def write_catalogue(
             pixel_scale=origin.config.camera().pixel_scale,
             cosmology=origin.cosmology,
             hubble_constant=origin.hubble_constant,
+            dark_matter=origin.config.halo_model().label,
             mass_definition=origin.mass_definition,
             mass_function=mass_function.describe_shape(origin.config.haloes.mass_function),
         )
-        used, haloes = np.zeros(len(origin.galaxies), bool), 0
+        used, listed = np.zeros(len(origin.galaxies), bool), dict.fromkeys(LISTS, 0)
         for arrays in shards:
-            counts = arrays["n_subhaloes"]
-            for name, values in (arrays | {"first_subhalo": haloes + counts.cumsum() - counts}).items():
+            for group, first in LISTS.items():
+                if (counts := arrays.get(f"n_{group}")) is not None:
+                    _append(file, first, listed[group] + counts.cumsum() - counts)
+                    listed[group] += counts.sum()
+            for name, values in arrays.items():
                 _append(file, name, values)
-            used[arrays["source/galaxy"]], haloes = True, haloes + counts.sum()
+            used[arrays["source/galaxy"]] = True
         file["galaxies/name"] = np.array(origin.galaxies, h5py.string_dtype())
         side = STAMP_SIZE, STAMP_SIZE
         stored = file.create_dataset("galaxies/stamp", (len(used), *side), "f4", chunks=(1, *side), fletcher32=True)
@@ -135,7 +138,8 @@ class Catalogue:
             self._first_format = about["format_version"] == 1
             self._length, self.subhalo_count = len(file["images"]), len(file["subhaloes/mass"])
             self.hubble_constant, self.cosmology = float(about["hubble_constant"]), str(about["cosmology"])
-            config = parse(MockSettings, json.loads(about["config"]), f"{path}: ")
+            config = parse(MockSettings, {"dark_matter": "paper"} | json.loads(about["config"]), f"{path}: ")
+            self.field_halo_count = 0 if self._first_format else len(file["field_haloes/mass"])
             given = parse(HaloSettings, parts)
             if wrong := [key for key in parts if getattr(given, key) != getattr(config.haloes, key)]:
                 raise InputError(f"{path} was made with another {wrong[0]}: {getattr(config.haloes, wrong[0])}.")
@@ -143,6 +147,7 @@ class Catalogue:
             galaxies = tuple(file["galaxies/name"].asstr()[()])
             self.origin = Origin(self.config, self.cosmology, self.hubble_constant, about["mass_definition"], galaxies)
         self.instrument: Instrument = self.config.camera()
+        self.dark_matter = self.config.halo_model()
 
     def __len__(self) -> int:
         return self._length
@@ -197,19 +202,19 @@ class Catalogue:
 
     def scene(self, rows: Rows) -> Scene:
         """The truth behind `rows`, ready to render again."""
+        spans, subhaloes = self._spans(rows), self.subhaloes(rows)
         with self._open() as file:
-            smooth = self._smooth(file, self._spans(rows), stamps=True)
-        return smooth.with_subhaloes(self.subhaloes(rows))
+            scene = self._smooth(file, spans, stamps=True).with_subhaloes(subhaloes)
+            if "planes" not in file:
+                return scene
+            planes = {name: _read(dataset, spans) for name, dataset in file["planes"].items()}
+            return with_field_haloes(scene, partial(_read_list, file, spans), planes, self.dark_matter)
 
     def subhaloes(self, rows: Rows) -> Subhaloes:
         """Every subhalo of `rows`."""
         spans = self._spans(rows)
         with self._open() as file:
-            first, counts, sheet = (_read(file[name], spans) for name in ("first_subhalo", "n_subhaloes", "sheet"))
-            theirs = _merged(first.numpy(), (first + counts).numpy())
-            table = np.stack([_read(file["subhaloes"][name], theirs) for name in _HALO_COLUMNS])
-        haloes = Subhaloes.ragged(counts.numpy(), lambda _, span: table[:, span], self.config.haloes.shape)
-        return replace(haloes, sheet=sheet)
+            return read_subhaloes(partial(_read_list, file, spans), _read(file["sheet"], spans), self.dark_matter)
 
     def _smooth(self, file: h5py.File, spans: list[slice], stamps: bool) -> Scene:
         groups = ["lens", "source", "geometry", *([] if self.config.lens_light == "none" else ["light"])]
@@ -261,6 +266,12 @@ def _merged(starts: np.ndarray, stops: np.ndarray) -> list[slice]:
     """Spans of rows, with those that follow one another joined."""
     gap = starts[1:] != stops[:-1]
     return list(map(slice, starts[np.r_[True, gap]].tolist(), stops[np.r_[gap, True]].tolist()))
+
+
+def _read_list(file: h5py.File, spans: list[slice], group: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    first, counts = (_read(file[name], spans).numpy() for name in (LISTS[group], f"n_{group}"))
+    theirs, names = _merged(first, first + counts), [name for name in file[group] if not name.endswith("_pixel")]
+    return np.arange(len(counts)).repeat(counts), {name: _read(file[group][name], theirs).numpy() for name in names}
 
 
 def _read(dataset: h5py.Dataset, spans: list[slice]) -> Tensor:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from simlens.dark_matter import subhaloes as draw
-from simlens.dark_matter.mass_function import MassFunction
+from simlens.dark_matter.model import DarkMatter, Parameters
+from simlens.dark_matter.population import populated
+from simlens.dark_matter.sightlines import Sightlines
 from simlens.lensing.cosmology import distances
 from simlens.lensing.halo_field import check_profile
-from simlens.lensing.scene import Scene, Subhaloes
+from simlens.lensing.scene import Scene
 from simlens.mocks.populations import UNIFORMS, draw_lenses, galaxy_rate
 from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings
@@ -49,22 +51,24 @@ class MockGenerator:
         astropy_cosmology: "FLRW | None" = None,
         **keys: Any,
     ) -> None:
+        given = keys.get("dark_matter")
+        keys = given.as_keys() | keys if isinstance(given, DarkMatter) else keys
         self.config = config = parse(MockSettings, fields_of(config, MockSettings) | keys)
+        self.dark_matter = model = config.halo_model()
         self.renderer = config.renderer(device, config.exact)
         self.instrument = self.renderer.instrument
         if config.subhaloes != "none" and not config.exact:
-            check_profile(config.haloes.shape)
+            check_profile(model.haloes.shape)
         self.library = library or load_library(config.sources)
         self.distances = distances(astropy_cosmology or config.cosmology)
-        self.mass_function = MassFunction(
-            config.f_sub, config.log_m_hm, config.log_m_cutoff, config.haloes.mass_function
-        )
+        self.mass_function = model.mass_function
         self.origin = Origin(
             replace(config, instrument=self.instrument).written_out(),
             self.distances.name,
             self.distances.hubble_constant,
-            config.haloes.shape.mass_definition,
+            model.haloes.shape.mass_definition,
             self.library.names,
+            self.distances,
         )
         self._population = config.population.resolved()
         self._galaxies = self.library.indices(config.split)
@@ -76,8 +80,8 @@ class MockGenerator:
         """A seed for `numpy.random.default_rng` that no other split, stream or index shares."""
         return self.config.seed, ("train", "validation", "test").index(self.config.split), stream, *indices
 
-    def __call__(self, indices: int | Iterable[int]) -> Mocks:
-        """The mocks with these indices, or the first `indices` of them."""
+    def __call__(self, indices: int | Iterable[int], amounts: Parameters | None = None) -> Mocks:
+        """The mocks with these indices, or the first `indices` of them. `amounts` is for `Simulator`."""
         numbers = np.array(list(indices)) if isinstance(indices, Iterable) else np.arange(indices)
         if numbers.dtype.kind not in "iu" or not numbers.size or not 0 <= numbers.min() <= numbers.max() < 2**63:
             raise InputError("Ask for one or more mocks, by whole numbers from 0 up.")
@@ -86,11 +90,13 @@ class MockGenerator:
         grid = self.renderer.grid
         pixels = batch_size(self.renderer.device, cpu=0, gpu=_PIXELS_PER_PIECE)
         size = math.ceil(pixels / (grid.height * grid.width)) or len(index)
-        pieces, factors = zip(*(self._piece(index[i : i + size]) for i in range(0, len(index), size)), strict=True)
+        amounts = amounts or self.dark_matter.parameters(len(index))
+        spans = (slice(start, start + size) for start in range(0, len(index), size))
+        pieces, factors = zip(*(self._piece(index[span], amounts[span]) for span in spans), strict=True)
         mocks = pieces[0] if len(pieces) == 1 else Mocks.join(pieces)
         return replace(mocks, scene=_brightened(mocks.scene, torch.cat(factors)))
 
-    def _piece(self, index: list[int]) -> tuple[Mocks, Tensor]:
+    def _piece(self, index: list[int], amounts: Parameters) -> tuple[Mocks, Tensor]:
         """Mocks, and the factors by which their sources are brighter than their scene says."""
         uniforms = np.array([random.random(UNIFORMS) for random in generators(self._keys(Stream.LENS, index))])
         config = self.config
@@ -107,8 +113,8 @@ class MockGenerator:
             scene,
             lens=replace(scene.lens, elliptical_multipoles=config.multipole_shape == "elliptical"),
             light=None if config.lens_light == "none" else scene.light,
-            subhaloes=self._subhaloes(scene, index),
         )
+        scene = self._with_haloes(scene, index, amounts)
         seeds = self._keys(Stream.NOISE, index)
         drawn, smooth = signal_to_noise, scene.with_subhaloes(None)
         if self._reference is None and self._whole is self.renderer:
@@ -140,16 +146,22 @@ class MockGenerator:
         factor = renderer.observe_at(smooth, None, signal_to_noise)[1].to(smooth.source.flux)
         return factor * 10 ** (0.4 * (ours.zero_point - theirs.zero_point))
 
-    def _subhaloes(self, scene: Scene, index: list[int]) -> Subhaloes | None:
-        config = self.config
+    def _with_haloes(self, scene: Scene, index: list[int], amounts: Parameters) -> Scene:
+        config, model = self.config, self.dark_matter
         if config.subhaloes == "none":
-            return None
-        hosts = draw.Host.of(scene, self.distances.hubble_constant)
+            return scene
         randoms = generators(self._keys(Stream.SUBHALOES, index))
+        hosts, camera = draw.Host.of(scene, self.distances.hubble_constant), self.instrument
         if config.subhaloes == "training":
-            return draw.draw_training(randoms, hosts, config.haloes, config.training)
-        population = draw.draw_populations(randoms, hosts, config.haloes, self.mass_function)
-        return draw.with_sheet(population, hosts, config.haloes, self.mass_function)
+            subhaloes = draw.draw_training(randoms, hosts, model.haloes, config.training)
+            if model.name == "sidm":
+                density = self.distances.density_of_universe(scene.geometry.z_lens.numpy())
+                subhaloes = draw.some_collapsed(subhaloes, randoms, amounts.collapsed_fraction, density)
+            return scene.with_subhaloes(subhaloes)
+        if not model.has_planes:
+            return populated(scene, randoms, hosts, model, amounts)
+        sightlines = Sightlines.of(scene, self.distances, model, galaxy_rate(camera), camera.point_source_noise)
+        return populated(scene, randoms, sightlines, model, amounts)
 
 
 def _brightened(scene: Scene, factor: Tensor) -> Scene:

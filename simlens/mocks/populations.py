@@ -16,6 +16,7 @@ from pydantic import Field
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from simlens.dark_matter.galaxies import micron_magnitude
 from simlens.lensing.cosmology import ARCSEC, LIGHT_SPEED, MAX_REDSHIFT, Distances
 from simlens.lensing.scene import Lens, LensLight, Scene, Source
 from simlens.observing.instrument import Instrument
@@ -229,8 +230,7 @@ def _galaxy(dispersion: np.ndarray, z_lens: np.ndarray, distances: Distances, in
     log_dispersion = np.log10(dispersion.clip(100, 400))
     absolute = (-0.37 + np.sqrt(0.37**2 - 0.024 * (2.97 + log_dispersion))) / 0.012
     distance = distances.angular_diameter(0, z_lens)
-    colour = -5 * np.log10(1 / 0.62 / (1 + z_lens)) - 2.5 * np.log10(1 + z_lens)
-    magnitude = absolute + 5 * np.log10(100 * distance * (1 + z_lens) ** 2) + colour
+    magnitude = micron_magnitude(absolute, z_lens, distances)
     radius = 10 ** (2.46 - 2.79 * log_dispersion + 0.84 * log_dispersion**2)
     return LensLight.of(galaxy_rate(instrument) * 10 ** (-0.4 * magnitude), radius / (distance * ARCSEC))
 

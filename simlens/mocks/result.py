@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simlens.dark_matter.model import DarkMatter
+from simlens.lensing.cosmology import Distances, distances
 from simlens.lensing.scene import Scene
 from simlens.mocks.settings import MockSettings, describe_instrument
 from simlens.observing.figures import gallery
@@ -36,6 +38,18 @@ class Origin:
     mass_definition: str
     galaxies: tuple[str, ...]
     """The names in the source library."""
+    known_distances: Distances | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def distances(self) -> Distances:
+        """In the cosmology of the mocks."""
+        found = self.known_distances or distances(self.config.cosmology)
+        if (found.name, found.hubble_constant) != (self.cosmology, self.hubble_constant):
+            raise InputError(
+                f"These mocks were made with the cosmology {self.cosmology}, which their file does not hold. "
+                "Write it as an ECSV file, and make them with cosmology= that file."
+            )
+        return found
 
     def names(self, index: Tensor) -> list[str]:
         """Of the mocks with these indices."""
@@ -85,6 +99,11 @@ class Mocks(Result, Batch):
         return self.origin.config
 
     @property
+    def dark_matter(self) -> DarkMatter:
+        """The model that their haloes were drawn from."""
+        return self.config.halo_model()
+
+    @property
     def cosmology(self) -> str:
         """The name of the cosmology."""
         return self.origin.cosmology
@@ -118,6 +137,8 @@ class Mocks(Result, Batch):
             return f"{mocks}."
         haloes = 0 if self.scene.subhaloes is None else float(self.scene.subhaloes.count.double().mean())
         holding = f"{haloes:,.{0 if haloes > 10 else 1}f} subhaloes each on average" if haloes else "no subhaloes"
+        if (outside := self.scene.field_haloes) is not None:
+            holding = f"{haloes:,.0f} subhaloes and {outside.count.double().mean():,.0f} field haloes each on average"
         return f"{mocks}, with {holding} and a median S/N of {self.signal_to_noise.quantile(0.5):.0f}."
 
     def table(self) -> "Table":
@@ -135,6 +156,7 @@ class Mocks(Result, Batch):
             "axis_ratio": scene.lens.axis_ratio.numpy(),
             "signal_to_noise": self.signal_to_noise.cpu().numpy(),
             "n_subhaloes": (mass > 0).sum(1),
+            "n_field_haloes": scene.field_haloes.count.numpy() if scene.field_haloes else np.zeros(len(self), int),
             "heaviest_subhalo": mass.max(1, initial=0),
         }
         return Table(columns, units={"einstein_radius": "arcsec", "heaviest_subhalo": "solMass"})

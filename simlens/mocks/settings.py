@@ -3,23 +3,25 @@
 import json
 from dataclasses import astuple, field, replace
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import ArgsKwargs
 
+from simlens.dark_matter.model import DarkMatter, FieldAmplitude, LogCutoff, ModelName, Share
 from simlens.dark_matter.subhaloes import HaloSettings, TrainingHaloes
 from simlens.mocks.populations import Population
 from simlens.observing.instrument import Instrument, Side, load_instrument
 from simlens.observing.render import Renderer, Systematics
 from simlens.runtime.seeds import Seed
-from simlens.runtime.settings import LogMass, PathText, settings
+from simlens.runtime.settings import LogMass, PathText, fields_of, parse, settings
 from simlens.sources.library import Split
 
 
 @settings
 class SkySettings:
-    """Which lenses there are, what their subhaloes are like, and how they are observed."""
+    """Which lenses there are, what their haloes are like, and how they are observed."""
 
     seed: Seed = 0
     instrument: Instrument | PathText = "hst_acs"
@@ -39,8 +41,29 @@ class SkySettings:
     multipole_shape: Literal["circular", "elliptical"] = "circular"
     lens_light: Literal["subtracted", "present", "none"] = "subtracted"
     """Of a `subtracted` lens galaxy, only the noise stays."""
+    dark_matter: ModelName | None = None
+    """`standard`, `paper` or `sidm`: see `DarkMatter`, which may be given instead. None is `standard`, unless a
+    catalogue decides it."""
+    field_amplitude: FieldAmplitude | None = None
+    """A factor on the number of field haloes. None is the model's."""
+    collapsed_fraction: Share | None = None
+    """Of the haloes of `sidm`. None is 0.2."""
     haloes: HaloSettings = field(default_factory=HaloSettings)
     systematics: Systematics = field(default_factory=Systematics)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unpacked(cls, values: Any) -> Any:
+        """A `DarkMatter` stands for the keys that it holds."""
+        keys = values.kwargs if isinstance(values, ArgsKwargs) else None
+        if not keys or not isinstance(model := keys.get("dark_matter"), DarkMatter):
+            return values
+        known = {key: value for key, value in model.as_keys().items() if key in cls.__dataclass_fields__}
+        return ArgsKwargs((), known | keys | {"dark_matter": model.name})
+
+    def halo_model(self) -> DarkMatter:
+        """What these keys say of dark matter, as one object."""
+        return parse(DarkMatter, fields_of(self, DarkMatter) | {"name": self.dark_matter or "standard"})
 
     def camera(self) -> Instrument:
         """The instrument, loaded and at the chosen size."""
@@ -59,12 +82,17 @@ class SkySettings:
         return Renderer(self.camera(), device, exact=exact, keep_lens_light=keep, systematics=self.systematics)
 
     def written_out(self) -> Self:
-        """The same settings with both instruments and their PSFs spelled out, so that they rest on no file."""
-        instrument, reference = (
-            camera and replace(camera, psf=tuple(map(tuple, camera.kernel.tolist())))
-            for camera in (self.camera(), self.reference_camera())
+        """The same settings with the dark matter and both instruments spelled out, so that they rest on no file."""
+
+        def spelled(camera: Instrument) -> Instrument:
+            kernels = {"psf": camera.kernel, "ray_psf": camera.ray_kernel}
+            return replace(camera, **{k: tuple(map(tuple, v.tolist())) for k, v in kernels.items() if v is not None})  # type: ignore[arg-type]
+
+        model, reference = self.halo_model().as_keys(), self.reference_camera()
+        keys = {key: value for key, value in model.items() if hasattr(self, key)}
+        return replace(
+            self, instrument=spelled(self.camera()), reference_instrument=reference and spelled(reference), **keys
         )
-        return replace(self, instrument=instrument or self.instrument, reference_instrument=reference)
 
     def input_files(self) -> list[Path]:
         """The files whose contents decide the mocks."""
@@ -84,12 +112,12 @@ class MockSettings(SkySettings):
     split: Split = "test"
     """Splits share no galaxy and no random number."""
     subhaloes: Literal["none", "training", "population"] = "population"
-    """A whole `population` from the mass function, or a few heavy haloes for `training`."""
-    f_sub: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """A whole `population` of the dark-matter model, with any field haloes, or a few heavy ones for `training`."""
+    f_sub: Share = 0.01
     """The fraction of the lens's mass within 2θ_E that is in subhaloes, if dark matter is cold."""
     log_m_hm: LogMass | None = None
     """log10 of the half-mode mass in M☉; None is cold dark matter."""
-    log_m_cutoff: Annotated[float, Field(ge=0, le=11)] | None = None
+    log_m_cutoff: LogCutoff | None = None
     """Haloes lighter than this, in log10 M☉, are left out."""
     training: TrainingHaloes = field(default_factory=TrainingHaloes)
     exact: bool = False

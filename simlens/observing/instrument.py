@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from functools import cached_property
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -15,11 +16,13 @@ from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from simlens.lensing.grid import Grid
-from simlens.observing.psf import checked_psf, telescope_psf
+from simlens.observing.psf import MAX_PSF_SIZE, checked_psf, telescope_psf
 from simlens.runtime.errors import InputError
 from simlens.runtime.settings import MAX_IMAGE_SIZE, PathText, parse, settings
 
 Side = Annotated[int, Field(ge=8, le=MAX_IMAGE_SIZE)]
+_UNDERSAMPLED = 0.25
+"""The share of a star's light in its middle pixel above which the pixels undersample the PSF."""
 
 
 def _within(low: float, high: float, unit: str) -> AfterValidator:
@@ -74,6 +77,8 @@ class Instrument:
     """Microns; sets the colour correction of the lens galaxy."""
     supersampling: Annotated[int, Field(ge=1, le=8)] = 2
     """Rays per pixel, along each axis."""
+    ray_psf: tuple[tuple[float, ...], ...] | None = None
+    """The PSF on the rays, as rows of values. By default it is made from `psf` where the pixels undersample that."""
 
     def __post_init__(self) -> None:
         if self.background_variance == 0:
@@ -88,24 +93,33 @@ class Instrument:
     @cached_property
     def kernel(self) -> Tensor:
         """The PSF, [k, k]."""
-        if isinstance(self.psf, Optics):
-            optics = self.psf
-            pattern = telescope_psf(
-                self.pixel_scale,
-                optics.diameter,
-                optics.obscuration,
-                optics.wavelength,
-                optics.blur,
-                optics.size,
-            )
-            return checked_psf(pattern, "psf.size")
-        if not isinstance(self.psf, str):
-            return checked_psf(np.array(self.psf), "psf")
+        return self._kernel(1) if isinstance(self.psf, Optics | str) else checked_psf(np.array(self.psf), "psf")
+
+    @cached_property
+    def ray_kernel(self) -> Tensor | None:
+        """The PSF on the rays, if the pixels undersample it: light is then convolved before it is binned."""
+        if self.ray_psf is not None:
+            return checked_psf(np.array(self.ray_psf), "ray_psf")
+        is_undersampled = self.kernel.max() > _UNDERSAMPLED and self.supersampling > 1
+        return self._kernel(self.supersampling) if is_undersampled and isinstance(self.psf, Optics | str) else None
+
+    def _kernel(self, fine: int) -> Any:
+        """With `fine` cells to a pixel's side, or None if a file does not hold that much detail."""
+        if isinstance(optics := self.psf, Optics):
+            size = optics.size if fine == 1 else min(optics.size * fine | 1, MAX_PSF_SIZE)
+            shape = optics.diameter, optics.obscuration, optics.wavelength, optics.blur
+            return checked_psf(telescope_psf(self.pixel_scale / fine, *shape, size), "psf.size")
         from simlens.observing.psf_file import oversampling, resampled_psf  # astropy is slow to import.
         from simlens.runtime.fits_images import read_image
 
-        pixels, header = read_image(Path(self.psf))
-        return resampled_psf(pixels, oversampling(header, self.pixel_scale, self.psf) or 1, self.psf)
+        pixels, header = read_image(Path(name := str(self.psf)))
+        factor = oversampling(header, self.pixel_scale, name) or 1
+        return resampled_psf(pixels, factor / fine, name) if fine == 1 or factor > 1.5 else None
+
+    @property
+    def point_source_noise(self) -> float:
+        """The error of a faint star's flux, in e⁻/s."""
+        return math.sqrt(self.background_variance / float(self.kernel.square().sum()))
 
     @property
     def background_variance(self) -> float:
@@ -119,12 +133,12 @@ class Instrument:
 
 
 def load_instrument(name: str | Path = "hst_acs") -> Instrument:
-    """Read the preset `hst_acs` or `euclid_vis`, or a YAML file with the fields of `Instrument`.
+    """Read a preset such as `hst_acs`, or a YAML file with the fields of `Instrument`.
 
     A PSF file named there is relative to the YAML file. A missing, unknown, repeated or implausible key raises
     an `InputError` that names it.
     """
-    presets = {Path(file.name).stem: file for file in (resources.files("simlens.conf") / "instruments").iterdir()}
+    presets = _presets()
     file = presets.get(str(name), Path(name))
     if not file.is_file():
         raise InputError(f"instrument={name} is neither a file nor one of {', '.join(sorted(presets))}.")
@@ -139,6 +153,10 @@ def load_instrument(name: str | Path = "hst_acs") -> Instrument:
     if isinstance(instrument.psf, str):
         return replace(instrument, psf=str(Path(name).parent / instrument.psf))
     return instrument
+
+
+def _presets() -> dict[str, Traversable]:
+    return {Path(file.name).stem: file for file in (resources.files("simlens.conf") / "instruments").iterdir()}
 
 
 def _check_spelling(node: yaml.Node | None, origin: str, key: str = "") -> None:
@@ -164,7 +182,10 @@ def _check_spelling(node: yaml.Node | None, origin: str, key: str = "") -> None:
 
 
 def nearest_preset(instrument: Instrument) -> str:
-    """The name of the shipped preset whose pixels are most like those of `instrument`."""
+    """The name of the shipped preset that `instrument` is, or else of Hubble's or Euclid's, by its pixels."""
+    for name in _presets():
+        if replace(load_instrument(name), size=instrument.size) == instrument:
+            return name
     return "euclid_vis" if instrument.pixel_scale > 0.07 else "hst_acs"
 
 

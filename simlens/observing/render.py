@@ -1,6 +1,7 @@
 """The one renderer: scenes in, images and observations out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from simlens.lensing import ray_tracing
+from simlens.lensing import multi_plane, ray_tracing
 from simlens.lensing.halo_field import HEAVIEST
 from simlens.lensing.ray_tracing import Plan
 from simlens.lensing.scene import Scene
@@ -22,6 +23,7 @@ from simlens.runtime.errors import InputError
 from simlens.runtime.seeds import generators
 from simlens.runtime.settings import settings
 
+Rows = slice | list[int]
 _NOISE_PER_CORE = 2**18
 """Pixels that one core draws at a time."""
 
@@ -65,6 +67,9 @@ class Renderer:
         self.systematics = systematics or Systematics()
         self.dtype = torch.float64 if exact else torch.float32
         self.psf = instrument.kernel.to(self.device, self.dtype)
+        fine = instrument.ray_kernel
+        self._blur = self.psf if fine is None else fine.to(self.device, self.dtype)
+        """What light is convolved with: the PSF on the pixels or, if they undersample it, on the rays."""
 
     @property
     def ideal(self) -> bool:
@@ -73,13 +78,14 @@ class Renderer:
 
     @full_precision()
     def image(self, scene: Scene) -> Tensor:
-        """[B, H, W] noiseless lensed sources in e⁻/s, after the PSF and without the lens galaxy."""
+        """[B, H, W] noiseless arcs and haloes' galaxies in e⁻/s, after the PSF. There is no lens galaxy."""
 
-        def render(rows: slice) -> Tensor:
-            return self._expose(scene[rows], self.psf)[0]
+        def render(rows: Rows) -> Tensor:
+            return self._expose(scene[rows], self._blur)[0]
 
         chunks = self._chunks(scene)
-        return torch.cat(list(map(render, chunks)) if self.exact else map_chunks(render, chunks, self.device))
+        images = torch.cat(list(map(render, chunks)) if self.exact else map_chunks(render, chunks, self.device))
+        return _in_order(images, chunks)
 
     def observe(self, scene: Scene, seeds: int | Sequence[Sequence[int]] | None = 0) -> Observation:
         """Noisy observations. `seeds` is one number, one key per image, or None to add no noise."""
@@ -96,24 +102,26 @@ class Renderer:
         keys = [(seeds, i) for i in range(len(scene))] if isinstance(seeds, int) else seeds
         if keys is not None and len(keys) != len(scene):
             raise InputError(f"There are {len(keys)} seeds for {len(scene)} scenes.")
-        randoms = None if keys is None else generators(keys)
+        randoms = None if keys is None else np.array(generators(keys))
 
-        def render(rows: slice) -> tuple[Observation, Tensor]:
+        def render(rows: Rows) -> tuple[Observation, Tensor]:
             target = None if signal_to_noise is None else self._upload(signal_to_noise[rows])
-            return self._observe(scene[rows], None if randoms is None else randoms[rows], target)
+            return self._observe(scene[rows], None if randoms is None else randoms[rows].tolist(), target)
 
-        observations, factors = zip(*map_chunks(render, self._chunks(scene), self.device), strict=True)
-        return Observation.join(observations), torch.cat(factors)
+        chunks = self._chunks(scene)
+        observations, factors = zip(*map_chunks(render, chunks, self.device), strict=True)
+        return _in_order(Observation.join(observations), chunks), _in_order(torch.cat(factors), chunks)
 
     @full_precision()
     def signal_to_noise(self, scene: Scene) -> Tensor:
         """[B] total S/N of the lensed images."""
 
-        def measure(rows: slice) -> Tensor:
-            arcs, galaxy, _ = self._expose(scene[rows], self.psf)
+        def measure(rows: Rows) -> Tensor:
+            arcs, galaxy, _ = self._expose(scene[rows], self._blur)
             return total_signal_to_noise(arcs, self.instrument.variance(arcs + galaxy))
 
-        return torch.cat(map_chunks(measure, self._chunks(scene), self.device))
+        chunks = self._chunks(scene)
+        return _in_order(torch.cat(map_chunks(measure, chunks, self.device)), chunks)
 
     def _upload(self, values: Tensor) -> Tensor:
         dtype = self.dtype if values.is_floating_point() else values.dtype
@@ -122,45 +130,62 @@ class Renderer:
             values = torch.empty(values.shape, dtype=dtype, pin_memory=True).copy_(values)
         return values.to(self.device, dtype, non_blocking=self.device.type != "cpu")
 
-    def _chunks(self, scene: Scene) -> list[slice]:
+    def _chunks(self, scene: Scene) -> list[Rows]:
         rays = self.grid.height * self.grid.width * self.grid.supersampling**2
         if scene.subhaloes is not None and (haloes := scene.subhaloes.x.shape[1]) > HEAVIEST:
             rays = max(3 * rays, 8 * haloes)  # The mesh needs that much more memory.
+        if scene.field_haloes is not None:
+            rays = max(rays, 3 * self.grid.height * self.grid.width * scene.field_haloes.x.shape[1])
         size = max(1, batch_size(self.device, cpu=2**20, gpu=2**27) // rays)
-        return [slice(start, start + size) for start in range(0, len(scene), size)]
+        spans = [slice(start, start + size) for start in range(0, len(scene), size)]
+        if scene.field_haloes is None or self.device.type != "cpu":
+            return [*spans]
+        # Only the part of a chunk's images that arcs can reach is traced, so lenses of one size go together.
+        order = (scene.lens.einstein_radius + 4 * scene.source.half_light_radius).argsort(stable=True).tolist()
+        return [order[span] for span in spans]
 
     def _expose(
         self, scene: Scene, psf: Tensor, target: Tensor | None = None, ripples: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Noiseless lensed source and lens galaxy, and the factor on the source's flux that meets `target`."""
-        plan, grid = Plan.of(scene, self.exact), self.grid
-        scene = scene.map(self._upload)
+        on_host, grid = scene.trimmed(), self.grid
+        plan, scene = Plan.of(on_host, self.exact), replace(on_host, halo_light=None).map(self._upload)
+        on_rays = self._blur is not self.psf
+
+        def blurred(rays: Tensor) -> Tensor:
+            return grid.pixelate(convolve(rays, psf)) if on_rays else convolve(grid.pixelate(rays), psf)
+
         brightness = ray_tracing.source_brightness(scene.source, grid)
-        smooth = ray_tracing.trace_smooth(scene.lens, grid, plan)
-        perturbed = ray_tracing.perturb(smooth, scene, grid, plan)
-        arcs = convolve(ray_tracing.lensed_light(brightness, scene.source, perturbed, grid), psf)
+        smooth, perturbed = multi_plane.trace(scene, grid, plan)
+        arcs = blurred(ray_tracing.lensed_light(brightness, scene.source, perturbed))
 
         galaxy = torch.zeros_like(arcs)
         if scene.light is not None:
-            galaxy = ray_tracing.galaxy_light(scene.light, scene.lens, grid)
+            cells = replace(grid, height=grid.height * grid.supersampling, width=grid.width * grid.supersampling)
+            cells = replace(cells, pixel_scale=grid.spacing, supersampling=1) if on_rays else grid
+            galaxy = ray_tracing.galaxy_light(scene.light, scene.lens, cells)
             if ripples is not None:
-                galaxy = galaxy * ray_tracing.galaxy_structure(ripples, scene.lens, grid)
+                galaxy = galaxy * ray_tracing.galaxy_structure(ripples, scene.lens, cells)
             # The galaxy goes on beyond the frame, so its light spills in as well as out.
             margin = psf.shape[-1] // 2 + 1
             padded = functional.pad(galaxy, [margin] * 4, "replicate")
             galaxy = convolve(padded, psf)[:, margin:-margin, margin:-margin]
-        if target is None:
-            return arcs, galaxy, torch.ones_like(scene.source.flux)
-        unperturbed = arcs
-        if perturbed is not smooth:
-            unperturbed = convolve(ray_tracing.lensed_light(brightness, scene.source, smooth, grid), psf)
-        factor = flux_factor(unperturbed, self.instrument.variance(galaxy), self.instrument.exposure, target)
-        return arcs * factor[:, None, None], galaxy, factor
+            galaxy = grid.pixelate(galaxy) if on_rays else galaxy
+        factor = torch.ones_like(scene.source.flux)
+        if target is not None:
+            unperturbed = arcs
+            if perturbed is not smooth:
+                unperturbed = blurred(ray_tracing.lensed_light(brightness, scene.source, smooth))
+            factor = flux_factor(unperturbed, self.instrument.variance(galaxy), self.instrument.exposure, target)
+            arcs = arcs * factor[:, None, None]
+        if on_host.halo_light is not None:
+            arcs = arcs + blurred(multi_plane.galaxies(on_host, smooth, grid))
+        return arcs, galaxy, factor
 
     def _observe(
         self, scene: Scene, randoms: Sequence[np.random.Generator] | None, target: Tensor | None
     ) -> tuple[Observation, Tensor]:
-        stated_psf = true_psf = self.psf
+        stated_psf, true_psf = self.psf, self._blur
         ripples = None
         if randoms is not None:
             noise, distortions, shapes = self._draw(randoms)
@@ -169,8 +194,10 @@ class Renderer:
             variation, error = self.systematics.psf_variation, self.systematics.psf_error
             if variation:
                 stated_psf = true_psf = distorted(self.psf.expand(len(scene), -1, -1), variation * distortions[:, 0])
+                if self._blur is not self.psf:
+                    true_psf = distorted(self._blur.expand(len(scene), -1, -1), variation * distortions[:, 0])
             if error:
-                true_psf = distorted(stated_psf.expand(len(scene), -1, -1), error * distortions[:, 1])
+                true_psf = distorted(true_psf.expand(len(scene), -1, -1), error * distortions[:, 1])
         arcs, galaxy, factor = self._expose(scene, true_psf, target, ripples)
         counts = arcs + galaxy
         if randoms is not None:
@@ -211,3 +238,8 @@ class Renderer:
             self._upload(torch.from_numpy(2 * distortions - 1)),
             self._upload(torch.from_numpy(2 * ripples - 1)),
         )
+
+
+def _in_order[Joined: (Tensor, Observation)](joined: Joined, chunks: list[Rows]) -> Joined:
+    """The results of `chunks`, in the order of their scenes."""
+    return joined if isinstance(chunks[0], slice) else joined[np.argsort(np.concatenate(chunks)).tolist()]  # type: ignore[arg-type]

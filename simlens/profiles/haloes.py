@@ -13,7 +13,7 @@ GRAVITY = 4.300917270e-6
 """G in kpc (km/s)² / M☉."""
 R_MAX_PER_SCALE = 2.1625815870646
 """The NFW circular velocity peaks at this many scale radii."""
-_MASS_AT_R_MAX = math.log1p(R_MAX_PER_SCALE) - R_MAX_PER_SCALE / (1 + R_MAX_PER_SCALE)
+MASS_AT_R_MAX = math.log1p(R_MAX_PER_SCALE) - R_MAX_PER_SCALE / (1 + R_MAX_PER_SCALE)
 
 
 class HaloProfile(Protocol):
@@ -38,7 +38,7 @@ class NFW:
     radius_per_scale: ClassVar[float] = R_MAX_PER_SCALE
 
     def projected_mass(self, x: Tensor) -> Tensor:
-        return nfw_mass(x) / _MASS_AT_R_MAX
+        return nfw_mass(x) / MASS_AT_R_MAX
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class TruncatedNFW:
             - math.pi * growth
             + (tau**2 - 1) / tau * (growth * (log_half - math.log(tau)) - root * (growth / (2 * tau)).log1p())
         )
-        return tau**2 / (tau**2 + 1) ** 2 * bracket / _MASS_AT_R_MAX
+        return tau**2 / (tau**2 + 1) ** 2 * bracket / MASS_AT_R_MAX
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Frozen dataclasses of tensors that share a leading batch axis."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,8 @@ class Batch:
     """Indexes, moves and joins all tensor fields together. Other fields are shared by the whole batch."""
 
     def _parts(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor | Batch)}
+        names = self.__dataclass_fields__
+        return {name: value for name in names if isinstance(value := getattr(self, name), (Tensor, Batch))}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Apply `function` to every tensor, nested ones included."""
@@ -63,8 +64,45 @@ class Batch:
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
         """Concatenate along the batch axis."""
-        joined = {}
-        for name, part in batches[0]._parts().items():
-            column = [getattr(batch, name) for batch in batches]
-            joined[name] = type(part).join(column) if isinstance(part, Batch) else torch.cat(column)
-        return replace(batches[0], **joined)
+        parts = {name: [getattr(batch, name) for batch in batches] for name in batches[0]._parts()}
+        return replace(batches[0], **{name: cls._joined(name, column) for name, column in parts.items()})
+
+    @classmethod
+    def _joined(cls, name: str, column: list[Any]) -> Any:
+        return type(column[0]).join(column) if isinstance(column[0], Batch) else torch.cat(column)
+
+
+@dataclass(frozen=True)
+class Padded(Batch):
+    """A batch of lists. Their items lie along the last axis of some fields, which is as long as the longest list."""
+
+    PADDING: ClassVar[tuple[tuple[str, float], ...]]
+    """Those fields, and the value that fills each. The first is above that value for every real item."""
+
+    @classmethod
+    def packed(cls, place: np.ndarray, shape: tuple[int, ...], columns: Sequence[np.ndarray]) -> list[Tensor]:
+        """The first fields of `PADDING`, [*shape, N], from items in order of their flat `place` in `shape`."""
+        counts = np.bincount(place, minlength=np.prod(shape))
+        width, packed = counts.max(initial=0), []
+        slot = np.arange(len(place)) + (width * np.arange(len(counts)) - counts.cumsum() + counts)[place]
+        for column, (_, padding) in zip(columns, cls.PADDING, strict=False):
+            table = np.full(len(counts) * width, padding, column.dtype)
+            table[slot] = column
+            packed.append(torch.from_numpy(table.reshape(*shape, width)))
+        return packed
+
+    def trimmed(self) -> Self:
+        """Without the padding that no row needs."""
+        filled = (getattr(self, self.PADDING[0][0]) > 0).flatten(0, -2).any(0).nonzero()
+        width, parts = int(filled[-1]) + 1 if len(filled) else 0, self._parts()
+        return replace(self, **{name: parts[name][..., :width] for name, _ in self.PADDING if name in parts})
+
+    @classmethod
+    def _joined(cls, name: str, column: list[Any]) -> Any:
+        if (padding := dict(cls.PADDING).get(name)) is None:
+            return super()._joined(name, column)
+        rows, width = np.cumsum([0, *map(len, column)]), max(values.shape[-1] for values in column)
+        joined = column[0].new_full((rows[-1], *column[0].shape[1:-1], width), padding)
+        for start, values in zip(rows, column, strict=False):
+            joined[start : start + len(values), ..., : values.shape[-1]] = values
+        return joined

@@ -156,7 +156,7 @@ def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path, monkeypa
     assert [survey["lenses"] for survey in summary["larger_surveys"]] == [100, 1000]
     assert yaml.safe_load((tmp_path / "chain" / "config.yaml").read_text())["config"]["trials"] == 60
 
-    (catalogue,) = simlens("mock", "n=2")
+    (catalogue,) = simlens("mock", "n=2", "subhaloes=none")
     (excess,) = simlens("excess", f"input={catalogue}", *small, "trials=20", "half_mode_masses=[]", "cutoffs=[]")
     (maps,) = simlens("sensitivity", *small)
     for other in (maps, Path(excess).with_name("sensitivity.fits")):

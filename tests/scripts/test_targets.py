@@ -55,7 +55,7 @@ def my_parts(tmp_path):
 
 def assert_made_with(path, **haloes):
     catalogue, generator = Catalogue(path), MockGenerator(size=16, f_sub=0.001, haloes=haloes)
-    assert catalogue.config.haloes == generator.config.haloes
+    assert catalogue.dark_matter == generator.dark_matter
     np.testing.assert_allclose(catalogue.observation(range(1)).image, generator(1).observation.image.cpu(), atol=1e-5)
 
 

@@ -13,7 +13,7 @@ from detector.imaging.verdict import Candidate, FittedHalo
 from detector.prepare.cutouts import identity_of
 from sensitivity.excess.experiments import TrialSettings
 from sensitivity.excess.trials import Design, Trials
-from sensitivity.maps.adaptive import measure_maps
+from sensitivity.maps.adaptive import MapSearch, measure_maps
 from sensitivity.maps.labels import MeasuredMap, labelled, map_grid
 from sensitivity.samples.sample import LensSample
 from simlens import Renderer, Subhaloes
@@ -63,7 +63,7 @@ class OracleSample(LensSample):
 
 
 def oracle_sample(lenses):
-    return OracleSample.drawn(SkySettings(instrument="euclid_vis"), lenses, "cpu")
+    return OracleSample.drawn(SkySettings(instrument="euclid_vis", dark_matter="paper"), lenses, "cpu")
 
 
 def true_map(sample, lens, offset=0.0):
@@ -75,7 +75,7 @@ def true_map(sample, lens, offset=0.0):
 
 
 def measured_map(sample, lens, detector, calls):
-    return labelled(sample, lens, detector, *measure_maps(sample, [lens], detector, calls))
+    return labelled(sample, lens, detector, *measure_maps([MapSearch(sample, lens, detector, calls)], detector))
 
 
 def run_experiments(sample, maps, oracle, **keys):

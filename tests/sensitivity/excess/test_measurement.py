@@ -81,7 +81,7 @@ def test_stratified_trials_match_plain_ones_even_with_wrong_maps(sample):
 def test_a_lens_that_fires_by_itself_gets_a_rate_of_its_own():
     lens = np.arange(3000) % 3
     detected = (lens == 1) & (np.arange(3000) < 60)
-    rates = own_false_rates(Trials(None, lens, lens, lens, lens, detected, lens), 3, 1e-4)
+    rates = own_false_rates(Trials(None, lens, lens, lens, lens, detected, lens, lens >= 0), 3, 1e-4)
     grid = np.geomspace(1e-200, 1, 20_001)
     for rate, found in zip(rates, (0, 20, 0), strict=True):
         per_log = grid * stats.gamma(0.05, scale=1e-4 / 0.05).pdf(grid) * stats.poisson(1000 * grid).pmf(found)
@@ -94,7 +94,9 @@ def test_a_row_follows_from_its_counts():
     def trials(kind, weight, share):
         zeros = np.zeros(10_000)
         found = np.arange(10_000) < share * 10_000
-        return Trials(Experiment(kind, MassFunction(), 10_000), zeros, zeros, zeros + weight, zeros, found, zeros + 9)
+        return Trials(
+            Experiment(kind, MassFunction(), 10_000), zeros, zeros, zeros + weight, zeros, found, zeros + 9, zeros == 0
+        )
 
     def error(weight, share):
         return weight * np.sqrt(share * (1 - share) / 10_000)

@@ -8,11 +8,15 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from detector.detections import Detections
-from sensitivity.maps.adaptive import measure_maps, representative
+from sensitivity.maps.adaptive import MapSearch, measure_maps, representative
 from sensitivity.maps.labels import map_grid
 from sensitivity.samples.sample import LensSample
-from simlens import MassFunction
+from simlens import MassFunction, Subhaloes
 from tests.sensitivity.oracles import Oracle, PredictingOracle, measured_map, true_map, true_threshold
+
+
+def masses(scene):
+    return np.zeros(len(scene)) if scene.subhaloes is None else scene.subhaloes.mass[:, 0].numpy()
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [(PredictingOracle, 0.06), (Oracle, 0.1)])
@@ -37,8 +41,11 @@ def test_detail_that_a_map_cannot_resolve_still_counts(sample):
 
     class RippledSample(LensSample):
         def judge(self, detector, scene, seeds, fresh_noise=False):
-            random = np.random.default_rng(seeds[:4, 0])
-            mass, x, y = (getattr(scene.subhaloes, name)[:, 0].numpy() for name in ("mass", "x", "y"))
+            random, haloes = (
+                np.random.default_rng(seeds[:4, 0]),
+                scene.subhaloes or Subhaloes.of([[1]] * len(scene), 0, 0),
+            )
+            mass, x, y = (getattr(haloes, name)[:, 0].numpy() for name in ("mass", "x", "y"))
             found = np.log10(mass) + random.logistic(0, 0.1, len(x)) > rippled(x, y, detector.host)
             return Detections(*np.tile(found, (5, 1)))
 
@@ -68,7 +75,7 @@ def test_chance_detections_of_heavy_haloes_promise_no_light_ones(sample):
     class ErraticSample(LensSample):
         def judge(self, detector, scene, seeds, fresh_noise=False):
             random = np.random.default_rng(seeds[:4, 0])
-            found = (scene.subhaloes.mass[:, 0].numpy() > 10**10.5) & (random.random(len(scene)) < 0.1)
+            found = (masses(scene) > 10**10.5) & (random.random(len(scene)) < 0.1)
             return Detections(*np.tile(found, (5, 1)))
 
     oracle = PredictingOracle()
@@ -80,11 +87,18 @@ def test_chance_detections_of_heavy_haloes_promise_no_light_ones(sample):
 def test_maps_measured_together_are_those_measured_alone(sample):
     class SharpSample(LensSample):
         def judge(self, detector, scene, seeds, fresh_noise=False):
-            found = (
-                scene.subhaloes.mass[:, 0].numpy() * (1 + seeds[:, 0] % 3) > 1e10 * scene.lens.einstein_radius.numpy()
-            )
+            found = masses(scene) * (1 + seeds[:, 0] % 3) > 1e10 * scene.lens.einstein_radius.numpy()
             return Detections(*np.tile(found, (5, 1)))
 
     sharp = SharpSample(**vars(sample))
-    for lens, together in enumerate(measure_maps(sharp, [0, 1], Oracle(), 60)):
-        np.testing.assert_array_equal(together.log_mass, measure_maps(sharp, [lens], Oracle(), 60)[0].log_mass)
+
+    def measured(*lenses):
+        return measure_maps([MapSearch(sharp, lens, Oracle(), 60) for lens in lenses], Oracle())
+
+    for lens, together in enumerate(measured(0, 1)):
+        np.testing.assert_array_equal(together.log_mass, measured(lens)[0].log_mass)
+
+
+def test_a_lens_on_which_the_detector_always_fires_gets_a_blind_map(sample):
+    one = measured_map(sample, 0, Oracle(false_rate=1), 40)
+    assert one.reach(11) == one.expected(MassFunction()) == 0 and one.header["FPRATE"] > 0.8

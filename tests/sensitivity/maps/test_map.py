@@ -20,7 +20,7 @@ def test_an_exposure_counts_haloes_above_any_limit_and_margin():
     per_pixel = 0.01 * 0.05**2 / (4 * np.pi) * 1e12 / ((1e11**0.1 - 1e6**0.1) / 0.1)
     lightest = 10 ** np.minimum(limits.reshape(4, 1) + margins, 11)
     expected = per_pixel * (lightest**-0.9 - 1e11**-0.9).sum(0) / 0.9
-    np.testing.assert_allclose(exposure.above([MassFunction()], margins)[0, 0], expected, rtol=2e-4)
+    np.testing.assert_allclose(exposure.above([MassFunction()], margins)[0, 0, 0], expected, rtol=2e-4)
 
 
 def test_the_reach_of_several_maps_is_a_share_of_their_area():

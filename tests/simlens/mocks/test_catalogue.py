@@ -141,7 +141,7 @@ def test_an_out_that_is_busy_different_or_foreign_is_refused(tmp_path):
     ):
         mock(**keys)
     before = mock(**keys).read_bytes()
-    with pytest.raises(InputError, match=r"haloes.scatter was 0.0, and is now 0.1"):
+    with pytest.raises(InputError, match=r"haloes.scatter was None, and is now 0.1"):
         mock(**keys, haloes={"scatter": 0.1})
     assert (tmp_path / "run" / "catalogue.h5").read_bytes() == before
     with pytest.raises(InputError, match="not a simlens run"):

@@ -36,7 +36,7 @@ RELEASED = json.loads(Path(__file__).with_name("released_mocks.json").read_text(
 @pytest.mark.parametrize("case", RELEASED)
 def test_a_seed_gives_the_mocks_of_version_0_2_0(device, case):
     """The file holds four noisy pixels of each mock, and the count and sums of its haloes, from that version."""
-    generator = MockGenerator(device=device, **RELEASED[case]["keys"])
+    generator = MockGenerator(device=device, dark_matter="paper", **RELEASED[case]["keys"])
     mocks = generator([0, 4 * 10**9, 2**32 + 5]).to("cpu")
     height, width = mocks.observation.image.shape[1:]
     pixels = 0, [0, height // 2, height // 3, -1], [0, width // 3, width // 2, -1]

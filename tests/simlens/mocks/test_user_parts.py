@@ -80,6 +80,7 @@ def test_a_profile_with_a_sharp_edge_needs_the_exact_path(scene, hst):
 @pytest.mark.parametrize("profile", ["nfw", "pseudo_jaffe"])
 def test_a_relation_and_a_mass_function_decide_the_haloes(profile):
     parts = {"relation": cube_root, "mass_function": cut_off, "profile": profile, "concentration_factor": 2}
+    parts |= {"scatter": 0, "warm_concentrations": False}
     generator = MockGenerator(device="cpu", instrument="euclid_vis", size=40, f_sub=0.1, log_m_hm=5.5, haloes=parts)
     scene = generator(6).scene
     mass, radius = (column[scene.subhaloes.mass > 0] for column in (scene.subhaloes.mass, scene.subhaloes.radius))

@@ -1,0 +1,3 @@
+# @package _global_
+# The standard haloes with cores, and collapsed_fraction of them collapsed.
+dark_matter: sidm
