@@ -5,8 +5,9 @@ DEVICE ?= cuda
 # uv finds or downloads the Python of .python-version. It lives in an environment of its own, made by any Python.
 TOOLS := $(abspath $(VENV))-uv
 UV := "$(TOOLS)/bin/uv"
-# Only wheels are installed, but for two packages of pure Python. So nothing is ever compiled.
-INSTALL := $(UV) pip install --python "$(VENV)/bin/python" --only-binary :all: --no-binary simlens-dm --no-binary lenstronomy
+# Only wheels are installed, but for three packages of pure Python. So nothing is ever compiled.
+INSTALL := $(UV) pip install --python "$(VENV)/bin/python" --only-binary :all: \
+	--no-binary simlens-dm --no-binary lenstronomy --no-binary nflows
 
 .PHONY: docs gpu run test lint
 
