@@ -61,28 +61,31 @@ def pyhalo(z, **keys):
     from pyHalo.PresetModels.cdm import CDM
 
     cone = {"log_mlow": 7, "log_mhigh": 11.5, "cone_opening_angle_arcsec": 4 * RADIUS, "mass_threshold_sis": None}
-    return CDM(*z, **cone, **keys)
+    return CDM(*z, **cone | keys)
 
 
 def draws():
-    for z, count in zip(REDSHIFTS, (120, 15), strict=True):
+    for z, count in zip(REDSHIFTS, (300, 40), strict=True):
         np.random.seed(0)  # noqa: NPY002 (pyHalo draws from NumPy's global generator.)
-        haloes = [halo for _ in range(count) for halo in pyhalo(z).halos if halo.mass > 1e8]
-        theirs = [(one.mass, one.c, one.z) for one in haloes if not one.is_subhalo]
-        theirs = _statistics(z, count, *np.transpose(theirs), [one.mass for one in haloes if one.is_subhalo])
+        haloes = [halo for _ in range(count) for halo in pyhalo(z, log_mlow=8).halos]
+        theirs = np.transpose([(one.mass, one.c, one.z) for one in haloes if not one.is_subhalo])
+        columns = {"pyhalo": _statistics(z, count, *theirs, [one.mass for one in haloes if one.is_subhalo])}
 
-        model, lenses = sl.DarkMatter(), generator(z, subhaloes="none")(1).scene[[0] * 500]
+        count, model = 2000, sl.DarkMatter(log_m_cutoff=7)
+        lenses = generator(z, subhaloes="none")(1).scene[[0] * count]
         sightlines = Sightlines.of(lenses, sl.distances(), model, 1, 1)
-        scene = populated(lenses, generators([(i,) for i in range(500)]), sightlines, model, model.parameters(500))
-        field, own = scene.field_haloes, scene.subhaloes
-        columns = field.mass, field.concentration, field.planes.redshift[..., None].expand_as(field.mass)
+        scene = populated(lenses, generators([(i,) for i in range(count)]), sightlines, model, model.parameters(count))
+        field, own, lens = scene.field_haloes, scene.subhaloes, scene.lens[:, None, None]
+        values = field.mass, field.concentration, field.planes.redshift[..., None].expand_as(field.mass)
         peak = (column[own.mass > 0].numpy() for column in (own.mass, own.radius))
         m200 = m200_and_concentration(*peak, sl.distances().density_of_universe(z[0]))[0]
-        ours = _statistics(z, 500, *(column[field.mass > 1e8].numpy() for column in columns), m200)
-        for name, (value, _) in ours.items():
-            values = {"simlens": f"{value:.3g}", "pyhalo": f"{theirs[name][0]:.3g}"}
-            key = {"z_lens": z[0], "z_source": z[1], "quantity": name}
-            record("field_draws", key, values | {"pyhalo_error": f"{theirs[name][1]:.1g}"})
+        # Behind the lens, pyHalo's cone closes as 1 − 0.95 β.
+        cone = 2 * RADIUS * (0.05 + 0.95 * field.planes.lever.clamp(max=1))[..., None]
+        for name, kept in ("simlens", True), ("simlens_in_its_cone", (field.x - lens.x).hypot(field.y - lens.y) < cone):
+            columns[name] = _statistics(z, count, *(one[(field.mass > 1e8) & kept].numpy() for one in values), m200)
+        for quantity in columns["simlens"]:
+            cells = {name: "{:.3g} ± {:.1g}".format(*found[quantity]) for name, found in columns.items()}
+            record("field_draws", {"z_lens": z[0], "z_source": z[1], "quantity": quantity}, cells)
 
 
 def _statistics(z, count, mass, concentration, redshift, subhalo_mass):
@@ -94,8 +97,7 @@ def _statistics(z, count, mass, concentration, redshift, subhalo_mass):
     light, near = (mass > 1e8) & (mass < 1e9), abs(redshift - z[0]) < z[0] / 3
     dex = np.log10(concentration * (mass / 1e8) ** 0.05)[light & near]
     return {
-        "field haloes in front": per_lens(light & (redshift <= z[0])),
-        "field haloes behind": per_lens(light & (redshift > z[0])),
+        "field haloes": per_lens(light),
         "subhaloes": per_lens((np.array(subhalo_mass) > 1e8) & (np.array(subhalo_mass) < 1e9)),
         "concentration near the lens at 1e8": (10 ** dex.mean(), 10 ** dex.mean() * 2.3 * dex.std() / len(dex) ** 0.5),
         "its scatter in dex": (dex.std(), dex.std() / (2 * len(dex)) ** 0.5),

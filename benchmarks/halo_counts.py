@@ -42,11 +42,15 @@ def main(name, lenses, trials, images, warm):
         [sl.MockGenerator(dark_matter=name, subhaloes="none", seed=41, population=population)(lenses)]
     )
     detector, run = sl.NeuralDetector("m1", conditions="ideal"), f"counts-{name}-{lenses}"
-    maps, models = sl.map_sensitivity(sample, detector, shards=scratch(run)), {}
+    maps, models, control = sl.map_sensitivity(sample, detector, shards=scratch(run)), {}, ""
     for label, (these, own) in {"lit": (sample, maps), "dark": without_light(sample, maps)}.items() if trials else ():
         settings, exposure = TrialSettings(trials=trials, half_mode_masses=[9], cutoffs=[]), Exposure.of(own)
         results = collect(scratch(f"{run}-{label}-{trials}"), settings.experiments(), these, detector, own)
-        models[label] = exposure, RateFactor.of(Excess.of(results, exposure, ""))
+        excess = Excess.of(results, exposure, "")
+        models[label] = exposure, RateFactor.of(excess)
+        if label == "lit":
+            (alone,) = excess.of_kind("single_halo_control")
+            control = f"{alone.excess:.2f} ± {alone.excess_error:.2f}"
 
     for log_m_hm in (None, *warm):
         function, exposure = sl.MassFunction(0.01, log_m_hm), Exposure.of(maps)
@@ -57,6 +61,7 @@ def main(name, lenses, trials, images, warm):
         values = {"images": images, "kept": len(lens), "detected": detected.sum()}
         values |= {"maps": round(-np.expm1(-mu[lens]).sum(), 1), "maps_error": round(error, 2)}
         values["field_share"] = round(exposure.expected([replace(function, f_sub=0)]).sum() / mu.sum(), 2)
+        values["lone_haloes_over_maps"] = control
         for label in "lit", "dark":
             values |= dict.fromkeys([label, f"{label}_error", f"{label}_log_m_hm_90"], "")
         for label, (own, factor) in models.items():
@@ -74,8 +79,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--dark-matter", default="standard", choices=("standard", "sidm"))
     parser.add_argument("--lenses", type=int, default=8)
-    parser.add_argument("--trials", type=int, default=2000, help="0 compares with the maps alone")
-    parser.add_argument("--images", type=int, default=2400)
+    parser.add_argument("--trials", type=int, default=5000, help="0 compares with the maps alone")
+    parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--warm", type=float, nargs="*", default=[9.0])
     options = parser.parse_args()
     main(options.dark_matter, options.lenses, options.trials, options.images, options.warm)

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import torch
 from astropy.cosmology import Planck15
+from astropy.utils.exceptions import AstropyDeprecationWarning
 from lenstronomy.Cosmo.lens_cosmo import LensCosmo
 from lenstronomy.LensModel.lens_model import LensModel
 from lenstronomy.Util.param_util import phi_q2_ellipticity
@@ -15,6 +16,8 @@ from lenstronomy.Util.param_util import phi_q2_ellipticity
 from simlens.lensing import ray_tracing
 from simlens.lensing.halo_field import AngularHaloes
 from simlens.observing.psf import convolve
+
+warnings.filterwarnings("ignore", category=AstropyDeprecationWarning, module="lenstronomy")
 
 
 def deflectors(scene):

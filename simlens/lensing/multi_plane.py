@@ -40,26 +40,35 @@ def trace(scene: Scene, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
         return smooth, perturb(smooth, scene, grid, plan)
     sets = angular(haloes)
     if plan.exact:
-        smooth, window = trace_smooth(scene.lens, grid, plan), grid
         planes, lens = _exact_planes(scene, haloes, sets), _exact_lens(scene, plan)
-    else:
-        wide = trace_smooth(scene.lens, _widened(grid), plan)
-        smooth = _middle(wide, grid)
-        window = _lit_window(scene, sets, smooth, grid) if smooth.is_cpu else grid
+        return trace_smooth(scene.lens, grid, plan), _landing(haloes, planes, lens, grid)
+    wide = trace_smooth(scene.lens, _widened(grid), plan)
+    smooth = _middle(wide, grid)
+
+    def landing(window: Grid) -> Tensor:
         half = max(window.height, window.width) * grid.pixel_scale / 2
         planes = _fast_planes(scene, haloes, sets, half if window != grid else max(half, plan.field_reach), grid, plan)
-        lens = _fast_lens(scene, _middle(wide, _widened(window)), window, plan)
-    planes.insert(haloes.in_front, lens)
-    levers = _levers(haloes).mT[..., None, None, None]
+        return _landing(haloes, planes, _fast_lens(scene, _middle(wide, _widened(window)), window, plan), window)
 
-    # A ray runs straight between planes, and its position is linear in `lever`, which is 0 at the source.
-    crossing = landing = _rays(window, smooth).expand(len(scene), -1, -1, -1)
-    for plane, deflection in enumerate(planes):
+    # Arcs often fill a third of the image. A GPU traces all of it, as the host would have to wait to learn which.
+    if smooth.is_cpu and (window := _lit_window(scene, smooth, shift := _largest_shift(scene, sets), grid)) != grid:
+        perturbed = smooth.clone()
+        _middle(perturbed, window).copy_(landing(window))
+        moved = _middle(perturbed, window) - _middle(smooth, window)
+        edge = torch.cat([moved[..., [0, -1], :].flatten(2), moved[..., [0, -1]].flatten(2)], 2)
+        if (edge.norm(dim=1).amax(1) < shift).all():  # Sheets, or very many light haloes, may pull harder.
+            return smooth, perturbed
+    return smooth, landing(grid)
+
+
+def _landing(haloes: FieldHaloes, planes: list[Deflection], lens: Deflection, grid: Grid) -> Tensor:
+    """A ray runs straight between planes, and its position is linear in `lever`, which is 0 at the source."""
+    levers = _levers(haloes).mT[..., None, None, None]
+    crossing = landing = _rays(grid, levers).expand(len(haloes), -1, -1, -1)
+    for plane, deflection in enumerate([*planes[: haloes.in_front], lens, *planes[haloes.in_front :]]):
         crossing = landing.lerp(crossing, levers[plane] / levers[plane - 1]) if plane else crossing
         landing = landing - deflection(crossing)
-    perturbed = smooth.clone()
-    _middle(perturbed, window).copy_(landing)
-    return smooth, perturbed
+    return landing
 
 
 def galaxies(scene: Scene, smooth: Tensor, grid: Grid) -> Tensor:
@@ -101,19 +110,21 @@ def _middle(values: Tensor, grid: Grid, across: int = 0, up: int = 0) -> Tensor:
     return values[..., top : top + rows, left : left + columns]
 
 
-def _lit_window(scene: Scene, sets: list[AngularHaloes], smooth: Tensor, grid: Grid) -> Grid:
-    """The middle part of `grid` that holds every ray which haloes could send onto the source.
-
-    It is often a third of the image. A GPU does not use it, as the host would have to wait for the answer.
-    """
-    source, pulls = scene.source, [smooth.new_zeros(len(scene), 1)]
-    x = torch.logspace(-4, 2, 30, dtype=torch.float64)
+def _largest_shift(scene: Scene, sets: list[AngularHaloes]) -> Tensor:
+    """[B] arcsec by which the haloes may move a ray, unless they pull together."""
+    x, pulls = torch.logspace(-4, 2, 30, dtype=torch.float64), []
     for some in sets + ([] if scene.subhaloes is None else AngularHaloes.by_profile(scene.subhaloes, scene.geometry)):
         strongest = float((some.profile.projected_mass(x) / x).max())
         pulls.append((some.strength / some.scale).reshape(len(scene), -1) * strongest)
+    return 2 * torch.cat(pulls, 1).norm(dim=1) + 0.05
+
+
+def _lit_window(scene: Scene, smooth: Tensor, shift: Tensor, grid: Grid) -> Grid:
+    """The middle part of `grid` that holds every ray which lands within `shift` of the source."""
+    source = scene.source
     axis = torch.arange(source.stamp.shape[-1]) - (source.stamp.shape[-1] - 1) / 2
     edge = (torch.hypot(axis, axis[:, None]) * (source.stamp != 0)).amax((1, 2)) + 1
-    reach = edge * source.stamp_scale + 2 * torch.cat(pulls, 1).norm(dim=1) + 2 * grid.pixel_scale
+    reach = edge * source.stamp_scale + shift + grid.pixel_scale
     rays = smooth[..., :: grid.supersampling, :: grid.supersampling]
     lit = torch.hypot(rays[:, 0] - source.x[:, None, None], rays[:, 1] - source.y[:, None, None]) < reach[:, None, None]
     sides = []

@@ -69,3 +69,11 @@ def test_field_haloes_refuse_bad_values(scene):
     for mass, redshift in (-1, 0.2), (np.nan, 0.2), (1e9, 1.3), (1e9, 0):
         with pytest.raises(sl.InputError):
             with_field(scene, mass, redshift, 0, 0)
+
+
+def test_a_strong_sheet_may_light_any_part_of_the_image(scene, hst, device):
+    scene = with_field(replace(scene, lens=sl.Lens.of(0.8)), 1e7, 0.15, 0, 0)
+    haloes = replace(scene.field_haloes, sheet=0.5 * scene.field_haloes.planes.critical_density)
+    scene = replace(scene, field_haloes=haloes)
+    fast, exact = (sl.Renderer(hst, device, exact=exact).image(scene).sum() for exact in (False, True))
+    assert float(fast) == pytest.approx(float(exact), rel=0.01)
