@@ -52,7 +52,7 @@ def labelled(sample: LensSample, lens: int, detector: Detector, measured: Measur
         "MASSDEF": haloes.shape.mass_definition,
         "CONCREL": f"{relation} x{haloes.concentration_factor:g}, scatter {haloes.scatter:g}",
         "DARKMAT": sample.dark_matter.label,
-        "COSMO": sample.distances.name.encode("ascii", "backslashreplace").decode(),
+        "COSMO": sample.cosmology.encode("ascii", "backslashreplace").decode(),
         "DETECTOR": detector.fingerprint,
         "FPRATE": measured.false_positive_rate or detector.false_positive_rate,
         "MUERROR": measured.error,

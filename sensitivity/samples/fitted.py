@@ -71,7 +71,16 @@ class FittedSample(LensSample):
                 lenses.append(SampleLens(one.name, one.identity, host, Renderer(_optics(observed), device), one.band))
         if not lenses:
             raise NoUsableLens(left_out)
-        return cls(lenses, Scene.join(scenes), dark_matter or DarkMatter(), cosmos, seed, left_out, result.images)
+        return cls(
+            lenses,
+            Scene.join(scenes),
+            dark_matter or DarkMatter(),
+            cosmos.name,
+            lambda: cosmos,
+            seed,
+            left_out,
+            result.images,
+        )
 
     @property
     def kind(self) -> ImageKind:

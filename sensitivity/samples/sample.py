@@ -1,6 +1,6 @@
 """The lenses that maps and trials are made for, with the means to observe them again and again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -62,7 +62,9 @@ class LensSample:
     lenses: list[SampleLens]
     scene: Scene
     dark_matter: DarkMatter
-    distances: Distances
+    cosmology: str
+    distances: Callable[[], Distances]
+    """Asked for only if there are field haloes, since a catalogue may not hold its cosmology."""
     seed: int
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each other lens that was given is not among them."""
@@ -77,7 +79,15 @@ class LensSample:
             lenses += [SampleLens(*one, renderer) for one in labels]
             scenes.append(mocks.scene.with_subhaloes(None))
         return replace(
-            cls(lenses, Scene.join(scenes), mocks.dark_matter, mocks.origin.distances, mocks.config.seed), **changes
+            cls(
+                lenses,
+                Scene.join(scenes),
+                mocks.dark_matter,
+                mocks.cosmology,
+                mocks.origin.distances,
+                mocks.config.seed,
+            ),
+            **changes,
         )
 
     @classmethod
@@ -104,7 +114,7 @@ class LensSample:
     @cached_property
     def sightlines(self) -> Sightlines:
         rate, noise = np.array([self.photometry(lens) for lens in range(len(self))]).T
-        return Sightlines.of(self.scene, self.distances, self.dark_matter, rate, noise)
+        return Sightlines.of(self.scene, self.distances(), self.dark_matter, rate, noise)
 
     def photometry(self, lens: int) -> tuple[float, float]:
         """In the image's units: the flux of a galaxy of AB magnitude 0 at one micron, and a faint star's error."""

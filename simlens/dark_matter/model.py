@@ -31,14 +31,14 @@ _AMOUNTS = {
 
 @settings
 class DarkMatter:
-    """Which haloes exist, and what they are like: `DarkMatter(name="sidm", collapsed_fraction=0.3)`.
+    """Which haloes exist, and what they are like: `DarkMatter("sidm", collapsed_fraction=0.3)`.
 
     `standard` has subhaloes and field haloes, with scatter in concentration and with galaxies in the heavy ones.
     `sidm` is that with cores, and with some haloes collapsed. `paper` is O'Riordan's: dark subhaloes alone, without
     scatter. A value left at None is filled in with the model's own.
     """
 
-    name: ModelName = "standard"
+    name: ModelName = field(default="standard", kw_only=False)
     f_sub: Share = 0.01
     """The fraction of the lens's mass within 2θ_E that is in subhaloes, if dark matter is cold."""
     log_m_hm: LogMass | None = None

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
+import torch
 from scipy.special import ndtri
 
 from simlens.dark_matter import field
@@ -13,8 +15,10 @@ from simlens.dark_matter.model import DarkMatter, Parameters
 from simlens.dark_matter.sightlines import Sightlines
 from simlens.dark_matter.subhaloes import Host, draw_populations, with_sheet
 from simlens.lensing.scene import MAX_SUBHALOES, Scene, Subhaloes
+from simlens.runtime.devices import map_chunks
 from simlens.runtime.errors import InputError
 
+_LENSES_PER_CORE = 64
 _SLOPE = 0.9
 """Field haloes are drawn from dn/dlog m ∝ m^−0.9, and then thinned to the true mass function."""
 
@@ -28,8 +32,7 @@ def populated(
 ) -> Scene:
     """Each lens of `scene` with a whole population, from its own generator. Only `paper` needs no sightlines."""
     if isinstance(lenses, Sightlines):
-        haloes = draw_haloes(randoms, lenses, model, amounts)
-        return haloes.placed(scene, lenses, model, amounts, is_population=True)
+        return _with_planes(scene, randoms, lenses, model, amounts)
     parts, pairs = [], list(zip(amounts.f_sub.tolist(), amounts.log_m_hm.tolist(), strict=True))
     for pair, alike in groupby(range(len(scene)), pairs.__getitem__):
         rows, function = list(alike), model.mass_function_at(*pair)
@@ -37,6 +40,23 @@ def populated(
         drawn = draw_populations([randoms[row] for row in rows], hosts, model.haloes, function)
         parts.append(with_sheet(drawn, hosts, model.haloes, function))
     return scene.with_subhaloes(parts[0] if len(parts) == 1 else Subhaloes.join(parts))
+
+
+def _with_planes(
+    scene: Scene, randoms: Sequence[np.random.Generator], sightlines: Sightlines, model: DarkMatter, amounts: Parameters
+) -> Scene:
+    """Every core draws some of the lenses, or the host would keep a GPU waiting."""
+
+    def some(start: int) -> Scene:
+        span = slice(start, start + _LENSES_PER_CORE)
+        lines = sightlines[np.arange(len(scene))[span]]
+        haloes = draw_haloes(randoms[span], lines, model, amounts[span])
+        return haloes.placed(scene[span], lines, model, amounts[span], is_population=True)
+
+    parts = map_chunks(some, range(0, len(scene), _LENSES_PER_CORE), torch.device("cpu"))
+    names = ["subhaloes", "field_haloes", *["halo_light"] * bool(model.haloes.light)]
+    columns = {name: [getattr(part, name) for part in parts] for name in names}
+    return replace(scene, **{name: column[0].join(column) for name, column in columns.items()})
 
 
 def draw_haloes(

@@ -40,7 +40,6 @@ class Origin:
     """The names in the source library."""
     known_distances: Distances | None = field(default=None, compare=False, repr=False)
 
-    @property
     def distances(self) -> Distances:
         """In the cosmology of the mocks."""
         found = self.known_distances or distances(self.config.cosmology)

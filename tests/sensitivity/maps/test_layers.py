@@ -147,3 +147,14 @@ def test_trials_count_detections_among_the_lenses_that_are_kept():
     zeros, place = np.zeros(1000), np.arange(1000)
     trials = Trials(None, zeros, zeros, zeros + 5, zeros, place < 100, zeros, place < 800)
     assert trials.among_kept()[0] == pytest.approx(5 * 100 / 800)
+
+
+def test_only_field_haloes_need_the_cosmology_that_a_catalogue_lacks(tmp_path):
+    from astropy.cosmology import FlatLambdaCDM
+
+    sl.MockGenerator(astropy_cosmology=FlatLambdaCDM(70, 0.3), subhaloes="none")(1).save(tmp_path / "mocks.h5")
+    sample = LensSample.stored(sl.Catalogue(tmp_path / "mocks.h5"), None)
+    with pytest.raises(sl.InputError, match="their file does not hold"):
+        sample.population(0, COLD, np.random.default_rng(0))
+    papers = replace(sample, dark_matter=sl.DarkMatter("paper"))
+    assert papers.population(0, COLD, np.random.default_rng(0)).shape[0] == 4

@@ -146,7 +146,7 @@ def test_a_model_refuses_what_it_lacks_and_labels_what_was_changed():
     for keys in {"dark_matter": "paper", "field_amplitude": 1}, {"collapsed_fraction": 0.5}, {"dark_matter": "hot"}:
         with pytest.raises(sl.InputError, match=r"dark_matter"):
             sl.MockGenerator(**keys)
-    model = sl.DarkMatter(name="sidm", log_m_hm=8, haloes={"concentration_factor": 2})
+    model = sl.DarkMatter("sidm", log_m_hm=8, haloes={"concentration_factor": 2})
     assert model.label == "sidm collapsed_fraction=0.2 concentration_factor=2.0"
     assert model.changed("paper") == sl.DarkMatter(name="paper", log_m_hm=8, haloes={"concentration_factor": 2})
     assert sl.MockGenerator(dark_matter=model, f_sub=0.02).dark_matter == replace(model, f_sub=0.02)
