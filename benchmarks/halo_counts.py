@@ -16,7 +16,6 @@ import simlens as sl
 from detector.detections import OK
 from inference.likelihoods.models import model_index
 from inference.likelihoods.rate_factor import RateFactor
-from inference.likelihoods.survey import Survey
 from sensitivity.excess.experiments import TrialSettings, collect
 from sensitivity.excess.measurement import Excess
 from sensitivity.maps import Exposure
@@ -36,51 +35,45 @@ def without_light(sample, maps):
     return dark, [replace(one, layers=replace(one.layers, satellite_radius=0 * one.layers.radius)) for one in maps]
 
 
-def main(name, lenses, trials, images, warm):
+def main(name, lenses, trials, images):
     population = {"signal_to_noise": (150, 300), "z_lens": (0.15, 0.7)}
     sample = LensSample.of(
         [sl.MockGenerator(dark_matter=name, subhaloes="none", seed=41, population=population)(lenses)]
     )
     detector, run = sl.NeuralDetector("m1", conditions="ideal"), f"counts-{name}-{lenses}"
-    maps, models, control = sl.map_sensitivity(sample, detector, shards=scratch(run)), {}, ""
-    for label, (these, own) in {"lit": (sample, maps), "dark": without_light(sample, maps)}.items() if trials else ():
+    maps, models = sl.map_sensitivity(sample, detector, shards=scratch(run)), {}
+    for label, (these, own) in {"lit": (sample, maps), "dark": without_light(sample, maps)}.items():
         settings, exposure = TrialSettings(trials=trials, half_mode_masses=[9], cutoffs=[]), Exposure.of(own)
         results = collect(scratch(f"{run}-{label}-{trials}"), settings.experiments(), these, detector, own)
-        excess = Excess.of(results, exposure, "")
-        models[label] = exposure, RateFactor.of(excess)
-        if label == "lit":
-            (alone,) = excess.of_kind("single_halo_control")
-            control = f"{alone.excess:.2f} ± {alone.excess_error:.2f}"
+        models[label] = exposure, Excess.of(results, exposure, "")
 
-    for log_m_hm in (None, *warm):
-        function, exposure = sl.MassFunction(0.01, log_m_hm), Exposure.of(maps)
+    for log_m_hm in None, 9.0:
+        function, exposure = sl.MassFunction(0.01, log_m_hm), models["lit"][0]
         data = scratch(f"{run}-{log_m_hm}").gather("images", images, 100, partial(observed, sample, detector, function))
-        lens, detected = data["lens"][data["kept"]], data["detected"][data["kept"]]
-        mu = exposure.expected([function])[0]
-        error = np.linalg.norm(mu * exposure.column("MUERROR")) / mu.sum()
-        values = {"images": images, "kept": len(lens), "detected": detected.sum()}
-        values |= {"maps": round(-np.expm1(-mu[lens]).sum(), 1), "maps_error": round(error, 2)}
+        lens, mu = data["lens"][data["kept"]], exposure.expected([function])[0]
+        values = {"images": images, "kept": len(lens), "detected": data["detected"].sum()}
+        values["maps"] = _measured(
+            -np.expm1(-mu[lens]).sum(), np.linalg.norm(mu * exposure.column("MUERROR")) / mu.sum()
+        )
         values["field_share"] = round(exposure.expected([replace(function, f_sub=0)]).sum() / mu.sum(), 2)
-        values["lone_haloes_over_maps"] = control
-        for label in "lit", "dark":
-            values |= dict.fromkeys([label, f"{label}_error", f"{label}_log_m_hm_90"], "")
-        for label, (own, factor) in models.items():
-            index = 0 if log_m_hm is None else model_index(log_m_hm)
-            values[label] = round(-np.expm1(-factor.mean[index] * own.expected([function])[0][lens]).sum(), 1)
-            values[f"{label}_error"] = round(factor.error[index] / factor.mean[index], 2)
-            cells, copies = np.unique([lens, detected], axis=1, return_counts=True)
-            survey = Survey(own.select(cells[0]), cells[1] > 0, copies=copies)
-            posterior = sl.Posterior(survey.log_likelihood(0.01, factor))
-            values[f"{label}_log_m_hm_90"] = f"{posterior.quantile(0.05):.1f} to {posterior.quantile(0.95):.1f}"
+        for label, (own, excess) in models.items():
+            factor, row = RateFactor.of(excess), 0 if log_m_hm is None else model_index(log_m_hm)
+            predicted = -np.expm1(-factor.mean[row] * own.expected([function])[0][lens]).sum()
+            values[label] = _measured(predicted, factor.error[row] / factor.mean[row])
+            (alone,) = excess.of_kind("single_halo_control")
+            values[f"{label}_control"] = "" if log_m_hm else f"{alone.excess:.2f} ± {alone.excess_error:.2f}"
         record("halo_counts", {"dark_matter": name, "log_m_hm": log_m_hm or "cold", "lenses": lenses}, values)
+
+
+def _measured(value, relative_error):
+    return f"{value:.0f} ± {value * relative_error:.0f}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--dark-matter", default="standard", choices=("standard", "sidm"))
     parser.add_argument("--lenses", type=int, default=8)
-    parser.add_argument("--trials", type=int, default=5000, help="0 compares with the maps alone")
+    parser.add_argument("--trials", type=int, default=5000)
     parser.add_argument("--images", type=int, default=5000)
-    parser.add_argument("--warm", type=float, nargs="*", default=[9.0])
     options = parser.parse_args()
-    main(options.dark_matter, options.lenses, options.trials, options.images, options.warm)
+    main(options.dark_matter, options.lenses, options.trials, options.images)
