@@ -25,6 +25,8 @@ _MARGIN = 0.2
 """Arcsec about the image. Haloes in front seldom push a ray further out than that."""
 _COARSEST_MESH, _FINE = 0.1, 3
 """Field haloes are wide, so their mesh may have cells of two pixels, up to so many arcsec. Each has so many points."""
+_WEAK_PLANE = 5.5e-8
+"""Of `Plan.field_density`: about that of a lens at z = 0.25 with a source at 0.8."""
 _EXPONENTIAL = 1.678347
 """The half-light radius of an exponential disc, in scale lengths."""
 
@@ -33,7 +35,10 @@ Deflection = Callable[[Tensor], Tensor]
 
 
 def trace(scene: Scene, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Where rays meet the source without any halo, and with them all. Each is [B, 2, rows, columns]."""
+    """Where rays meet the source without any halo, and with them all. Each is [B, 2, rows, columns].
+
+    The second may cover only the middle of the image, if no other ray meets any light.
+    """
     haloes = scene.field_haloes
     if haloes is None or not (haloes.x.shape[2] or plan.has_field_sheet):
         smooth = trace_smooth(scene.lens, grid, plan)
@@ -52,11 +57,10 @@ def trace(scene: Scene, grid: Grid, plan: Plan) -> tuple[Tensor, Tensor]:
 
     # Arcs often fill a third of the image. A GPU traces all of it, as the host would have to wait to learn which.
     if smooth.is_cpu and (window := _lit_window(scene, smooth, shift := _largest_shift(scene, sets), grid)) != grid:
-        perturbed = smooth.clone()
-        _middle(perturbed, window).copy_(landing(window))
-        moved = _middle(perturbed, window) - _middle(smooth, window)
-        edge = torch.cat([moved[..., [0, -1], :].flatten(2), moved[..., [0, -1]].flatten(2)], 2)
-        if (edge.norm(dim=1).amax(1) < shift).all():  # Sheets, or very many light haloes, may pull harder.
+        perturbed = landing(window)
+        if (
+            (_rim(perturbed) - _rim(_middle(smooth, window))).norm(dim=1).amax(1) < shift
+        ).all():  # Sheets, or very many light haloes, may pull harder.
             return smooth, perturbed
     return smooth, landing(grid)
 
@@ -90,6 +94,10 @@ def galaxies(scene: Scene, smooth: Tensor, grid: Grid) -> Tensor:
     rays = smooth[image].lerp(_rays(grid, smooth), lever[:, None])
     radius = (rays[:, 0] - x).square_().add_((rays[:, 1] - y).square_()).add_(1e-12).sqrt_()
     return torch.zeros_like(smooth[:, 0]).index_add(0, image, (radius * slope).clamp_(min=-25).exp() * peak)
+
+
+def _rim(rays: Tensor) -> Tensor:
+    return torch.cat([rays[..., 0, :], rays[..., -1, :], rays[..., 0], rays[..., -1]], 2)
 
 
 def _levers(haloes: FieldHaloes) -> Tensor:
@@ -184,6 +192,8 @@ def _fast_planes(
 ) -> list[Deflection]:
     """For rays within `half` arcsec of the middle."""
     cell = min(2 * grid.pixel_scale, max(grid.pixel_scale, _COARSEST_MESH))
+    # An error grows with a halo's convergence times the square of the cell, so weak lensing allows wider cells.
+    cell *= 1.5 if plan.field_density < _WEAK_PLANE else 1
     side = 2 * math.ceil((half + _MARGIN) / cell)
     mesh = Grid(side, side, cell, _FINE)
     fields = _sheet((haloes.sheet / haloes.planes.critical_density).mT, _rays(mesh, haloes.x), scene)

@@ -48,6 +48,8 @@ class Plan:
     field_reach: float = 0.0
     """The largest |x| or |y| of a field halo."""
     has_field_sheet: bool = False
+    field_density: float = 0.0
+    """The largest convergence, on any plane, of one kpc at the density of the universe."""
 
     @classmethod
     def of(cls, scene: Scene, exact: bool = False) -> Self:
@@ -59,7 +61,10 @@ class Plan:
             harmonics = max(multipoles.ORDERS) + 2 * tail
         offset = float(torch.stack([lens.x, lens.y]).detach().abs().max())
         terms = power_law.series_length(flattest, 1e-10 if exact else 3e-6)
-        return cls(exact, terms, harmonics, flattest, offset, *_extent(scene.subhaloes), *_extent(scene.field_haloes))
+        extents, density = (*_extent(scene.subhaloes), *_extent(scene.field_haloes)), 0.0
+        if scene.field_haloes is not None and (planes := scene.field_haloes.planes).lever.numel():
+            density = float((planes.density_of_universe * planes.kpc_per_arcsec**2 / planes.critical_density).max())
+        return cls(exact, terms, harmonics, flattest, offset, *extents, density)
 
 
 def _extent(haloes: Subhaloes | FieldHaloes | None) -> tuple[float, bool]:

@@ -157,7 +157,13 @@ class Renderer:
 
         brightness = ray_tracing.source_brightness(scene.source, grid)
         smooth, perturbed = multi_plane.trace(scene, grid, plan)
-        arcs = blurred(ray_tracing.lensed_light(brightness, scene.source, perturbed))
+        up, across = ((whole - part) // 2 for whole, part in zip(smooth.shape[2:], perturbed.shape[2:], strict=True))
+
+        def arcs_from(rays: Tensor) -> Tensor:
+            light = ray_tracing.lensed_light(brightness, scene.source, rays)
+            return blurred(functional.pad(light, [across, across, up, up]) if up or across else light)
+
+        arcs = arcs_from(perturbed)
 
         galaxy = torch.zeros_like(arcs)
         if scene.light is not None:
@@ -175,7 +181,7 @@ class Renderer:
         if target is not None:
             unperturbed = arcs
             if perturbed is not smooth:
-                unperturbed = blurred(ray_tracing.lensed_light(brightness, scene.source, smooth))
+                unperturbed = arcs_from(smooth[..., up : -up or None, across : -across or None])
             factor = flux_factor(unperturbed, self.instrument.variance(galaxy), self.instrument.exposure, target)
             arcs = arcs * factor[:, None, None]
         if on_host.halo_light is not None:
