@@ -88,10 +88,10 @@ def verdicts(watch):
 
 def maps(watch):
     """The whole command, with its files and figures."""
-    count, calls = watch.size(cpu=1, gpu=8), watch.size(cpu=40, gpu=600)
-    watch.once(partial(command, sensitivity, watch, lenses=1, calls=10))
-    seconds = watch.once(partial(command, sensitivity, watch, lenses=count, calls=calls))
-    yield f"m1, dark_matter=standard, at most {calls} verdicts a map", count, seconds / count, "s/map"
+    count, calls = watch.size(cpu=1, gpu=16), watch.size(cpu=40, gpu=600)
+    watch.once(partial(command, sensitivity, watch, lenses=1, calls=10, dark_matter="paper"))
+    seconds = watch.once(partial(command, sensitivity, watch, lenses=count, calls=calls, dark_matter="paper"))
+    yield f"m1, at most {calls} verdicts a map", count, seconds / count, "s/map"
 
 
 def training(watch):

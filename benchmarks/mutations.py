@@ -141,7 +141,7 @@ BY_TEST_FILE = {
         ),
     ],
     "inference/posterior/test_half_mode.py": [
-        Slip("lognormal_median", " - width**2 / 2", "", "marginalised"),
+        Slip("lognormal_median", "at(edges)) - width**2 / 2", "at(edges))", "marginalised"),
         Slip(
             "interval_of_95",
             "return self.quantile(0.05), self.quantile(0.95)",
@@ -159,13 +159,34 @@ BY_TEST_FILE = {
         Slip("jeffreys_sign", "_JEFFREYS = LOG_F", "_JEFFREYS = -LOG_F", "gamma"),
         Slip("mass_error_in_dex", "mass * error * math.log(10)", "mass * error", "error_in_dex"),
     ],
+    "simlens/dark_matter/test_population.py": [
+        Slip("field_counts_with_h", "(h / 1e3) ** 3", "(1 / 1e3) ** 3", "counts_are"),
+        Slip("cone_that_closes", "(einstein_radii - bent) *", "einstein_radii * (1 - bent) *", "counts_are"),
+        Slip("warm_by_m_max", "radius * _warmth(m200,", "radius * _warmth(own.mass,", "wider_by"),
+    ],
+    "simlens/lensing/test_multi_plane.py": [
+        Slip("lever_without_expansion", " * (1 + both.z_lens))", ")", "heavy_haloes"),
+    ],
+    "sensitivity/maps/test_layers.py": [
+        Slip("satellites_counted", "+ dark * _below(", "+ _below(", "integrated_over"),
+        Slip("warm_haloes_denser", "offset = -np.log10(warm", "offset = np.log10(warm", "integrated_over"),
+    ],
 }
 SLIPS = {slip.name: (file, slip) for file, slips in BY_TEST_FILE.items() for slip in slips}
 
 
 def copy_project(folder):
     """Laid out as an installation is."""
-    for name in ("simlens", "detector", "sensitivity", "inference", "tests", "simlens/conf", "simlens/scripts"):
+    for name in (
+        "simlens",
+        "detector",
+        "sensitivity",
+        "inference",
+        "tests",
+        "benchmarks",
+        "simlens/conf",
+        "simlens/scripts",
+    ):
         shutil.copytree(ROOT / Path(name).name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
 

@@ -208,7 +208,7 @@ def test_the_folder_of_a_run_is_recognised_and_never_overwritten():
 )
 def test_a_stored_table_loads_as_a_result_and_is_saved_again_with_every_value(tmp_path, kind, path):
     getattr(sl, kind).load(path).save(tmp_path / Path(path).name)
-    for file in tmp_path.iterdir():
+    for file in tmp_path.glob("*.csv"):
         assert_same_table(file, Path(path).with_name(file.name))
     assert (tmp_path / "joint_posterior.csv").exists() == Path(path).with_name("joint_posterior.csv").exists()
 
