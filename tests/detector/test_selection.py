@@ -43,7 +43,7 @@ def test_a_mock_with_a_galaxy_is_selected_as_its_cutout_would_be(
     found = judge_simulated(Masked(), observation, scene, noise)
     assert found.status[0] == status
     if status == "ok":
-        assert found.score[0] == prepare(observation).foreign.sum() and (found.score[0] > 0) == is_masked
+        assert found.score[0] == int(prepare(observation).foreign.sum()) and (found.score[0] > 0) == is_masked
     elif brightness < 50:
         assert prepare(observation).surroundings[0].has_satellite
 

@@ -39,7 +39,9 @@ def test_a_catalogue_holds_the_whole_truth(device, tmp_path, subhaloes):
     path = mock(n=6, out=tmp_path, device=str(device), **keys)
     generator, catalogue = MockGenerator(device=device, **keys), Catalogue(path)
     mocks = generator(6)
-    assert torch.equal(catalogue.observation(range(2, 5)).image, mocks.observation.image[2:5].cpu())
+    rounding = 0 if device.type == "cpu" else 1e-5  # A GPU adds haloes to its mesh in no fixed order.
+    stored = catalogue.observation(range(2, 5)).image
+    torch.testing.assert_close(stored, mocks.observation.image[2:5].cpu(), atol=rounding, rtol=0)
     again = Renderer(catalogue.instrument, device).image(catalogue.scene(range(2, 5)))
     torch.testing.assert_close(again, generator.renderer.image(mocks.scene[2:5]), atol=1e-4, rtol=0)
     with h5py.File(path) as file:
