@@ -44,7 +44,10 @@ class RuledSample(LensSample):
 
 def drawn(sample, function, count):
     """Populations that hold no obvious satellite. Haloes that the rule never finds are left out, for speed."""
-    model, line = sample.under(replace(function, log_m_cutoff=7.7)), sample.sightlines[[0] * count]
+    model, line = (
+        sample.under(replace(function, log_m_cutoff=function.log_m_cutoff or 7.7)),
+        sample.sightlines[[0] * count],
+    )
     haloes = draw_haloes(generators([(i,) for i in range(count)]), line, model, model.parameters(count))
     return haloes.without_satellites(line, model), line, model
 
@@ -73,7 +76,7 @@ def test_maps_count_what_whole_populations_hold(mapped, function):
     assert maps.expected(function)[0] == pytest.approx(found.mean(), rel=0.25)
 
 
-@pytest.mark.parametrize("function", [COLD, WARM, sl.MassFunction(0.01, None, 9.8)])
+@pytest.mark.parametrize("function", [COLD, WARM, sl.MassFunction(0.3, None, 10.3)])
 def test_layers_are_integrated_over_redshift_and_concentration(mapped, function):
     (sample, (one,)), (centres, inside), count = mapped, cell_centres(), 6000
 
