@@ -1,8 +1,7 @@
 """A survey, and what every kind of likelihood must say of one.
 
 A lens expects μ = μ_sub · E + its false-positive rate, where μ_sub includes any field haloes. It contributes e^−μ
-without a detection and 1 − e^−μ with one.
- (O'Riordan's Eq. 9 prints e^+μ for the latter, which is not a probability.)
+without a detection and 1 − e^−μ with one. (O'Riordan's Eq. 9 prints e^+μ for the latter, which is not a probability.)
 """
 
 import math

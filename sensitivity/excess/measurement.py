@@ -200,9 +200,10 @@ class _Control:
     def count(self, mass_function: MassFunction, exposure: Exposure) -> tuple[float, float]:
         """The expected number of haloes that would each be detected alone, and its error."""
         log_mass, drawn = self.trials.log_mass, self.trials.experiment.mass_function
-        ratio = (log_mass >= mass_function.lowest) * mass_function.per_dex(log_mass) / drawn.per_dex(log_mass)
-        if exposure.layers is not None:  # No weight makes a cold halo less concentrated, so the maps must scale it.
-            ratio = np.full(len(log_mass), np.nan_to_num(_ratio(*exposure.expected([mass_function, drawn]).sum(1))))
+        if exposure.layers is None:
+            ratio = (log_mass >= mass_function.lowest) * mass_function.per_dex(log_mass) / drawn.per_dex(log_mass)
+        else:  # No weight makes a cold halo less concentrated, so the maps must scale it.
+            ratio = np.full(len(log_mass), _ratio(*exposure.expected([mass_function, drawn]).sum(1)))
         (found, error), haloes = self.trials.count(ratio), float(np.mean(self.trials.weight * ratio))
         return found - haloes * self.false_rate, math.hypot(error, haloes * self.false_rate_error)
 

@@ -120,12 +120,14 @@ class FittedSample(LensSample):
             return analysis.limits(scanned_profile(self.haloes), x, y)
         return detector.limits(self._model(self.scene[lens]).observation, self.haloes, x, y)
 
-    def photometry(self, lens: int) -> tuple[float, float]:
+    def galaxy_rate(self, lens: int) -> float:
         """A table states no zero point, so the image is taken to be as deep as Hubble's or Euclid's preset."""
-        observed = self._model(self.scene[lens]).observation
-        noise = float(observed.noise[~observed.mask].median() / observed.psf.square().sum().sqrt())
         preset = load_instrument(nearest_preset(self.lenses[lens].renderer.instrument))
-        return galaxy_rate(preset) * noise / preset.point_source_noise, noise
+        return galaxy_rate(preset) * self.flux_noise(lens) / preset.point_source_noise
+
+    def flux_noise(self, lens: int) -> float:
+        observed = self._model(self.scene[lens]).observation
+        return float(observed.noise[~observed.mask].median() / observed.psf.square().sum().sqrt())
 
     def stars(self, lens: int) -> tuple[float, float]:
         return self._analysis(lens).stellar_mass, self._analysis(lens).r_eff_kpc
@@ -148,7 +150,7 @@ class FittedSample(LensSample):
         number = int(scene.source.galaxy[0])
         background = self._synthetic(scene, seeds.tolist()) if fresh_noise else self.backgrounds[number]
         images = self._prepared(scene, background + self._arcs(scene))
-        return judge_simulated(detector, images, scene, self.photometry(self._lens(scene))[1])
+        return judge_simulated(detector, images, scene, self.flux_noise(self._lens(scene)))
 
     def _emptied(self, lens: int, detector: Detector, fires: bool) -> tuple[Scene, Tensor]:
         """The lens's smooth scene, and the background on which that shows the detector no subhalo."""

@@ -113,13 +113,16 @@ class LensSample:
 
     @cached_property
     def sightlines(self) -> Sightlines:
-        rate, noise = np.array([self.photometry(lens) for lens in range(len(self))]).T
+        rate, noise = np.array([(self.galaxy_rate(lens), self.flux_noise(lens)) for lens in range(len(self))]).T
         return Sightlines.of(self.scene, self.distances(), self.dark_matter, rate, noise)
 
-    def photometry(self, lens: int) -> tuple[float, float]:
-        """In the image's units: the flux of a galaxy of AB magnitude 0 at one micron, and a faint star's error."""
-        camera = self.lenses[lens].renderer.instrument
-        return galaxy_rate(camera), camera.point_source_noise
+    def galaxy_rate(self, lens: int) -> float:
+        """The flux of a galaxy of AB magnitude 0 at one micron, in the image's units."""
+        return galaxy_rate(self.lenses[lens].renderer.instrument)
+
+    def flux_noise(self, lens: int) -> float:
+        """The error of a faint star's flux, in the image's units."""
+        return self.lenses[lens].renderer.instrument.point_source_noise
 
     @property
     def names(self) -> list[str]:
@@ -198,8 +201,8 @@ class LensSample:
         if not isinstance(rows[0], HaloList):
             return scene.with_subhaloes(assemble(rows, [self.host(i) for i in lenses], self.haloes, mass_function))
         haloes = replace(HaloList.join(rows), image=np.arange(len(rows)).repeat([len(row.mass) for row in rows]))
-        model = self.under(mass_function) if mass_function else self.dark_matter
-        amounts = model.parameters(len(rows)) if mass_function else replace(model, log_m_hm=None).parameters(len(rows))
+        model = self.under(mass_function or MassFunction())  # Lone haloes are cold.
+        amounts = model.parameters(len(rows))
         return haloes.placed(scene, self.sightlines[list(lenses)], model, amounts, mass_function is not None)
 
     def under(self, mass_function: MassFunction) -> DarkMatter:
@@ -230,4 +233,4 @@ class LensSample:
         return Detections.join(parts)[np.concatenate(groups).argsort()]
 
     def _judge_alike(self, detector: Detector, scene: Scene, seeds: np.ndarray, fresh_noise: bool) -> Detections:
-        return judge_simulated(detector, self.observe(scene, seeds.tolist()), scene, self.photometry(0)[1])
+        return judge_simulated(detector, self.observe(scene, seeds.tolist()), scene, self.flux_noise(0))

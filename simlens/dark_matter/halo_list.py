@@ -1,6 +1,5 @@
 """Haloes as one flat list over many lenses, and how they become the planes of a scene."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,7 +12,7 @@ from simlens.dark_matter import concentration, field, galaxies
 from simlens.dark_matter.model import DarkMatter, Parameters
 from simlens.dark_matter.sightlines import Sightlines
 from simlens.dark_matter.subhaloes import radii, with_sheet
-from simlens.lensing.field_haloes import TRUNCATION, FieldHaloes, HaloLight, peak_mass_and_radius
+from simlens.lensing.field_haloes import TRUNCATION, FieldHaloes, HaloLight, peak_mass_and_radius, r_200
 from simlens.lensing.scene import Scene, Subhaloes
 from simlens.profiles.haloes import HaloProfile, TruncatedNFW
 from simlens.profiles.self_interacting import Collapsed, Cored
@@ -166,8 +165,8 @@ def _flux(hosts: HaloList, sightlines: Sightlines) -> np.ndarray:
 
 def _light(hosts: HaloList, sightlines: Sightlines) -> HaloLight:
     where, flux = (hosts.image, hosts.plane), _flux(hosts, sightlines)
-    r_200 = np.cbrt(hosts.mass / (800 / 3 * math.pi * sightlines.planes.density_of_universe.numpy()[where]))
-    radius = galaxies.RADIUS_SHARE * r_200 / sightlines.planes.kpc_per_arcsec.numpy()[where]
+    size = r_200(hosts.mass, sightlines.planes.density_of_universe.numpy()[where])
+    radius = galaxies.RADIUS_SHARE * size / sightlines.planes.kpc_per_arcsec.numpy()[where]
     shown = np.flatnonzero(flux > galaxies.FAINTEST * sightlines.flux_noise[hosts.image])
     shown = shown[hosts.image[shown].argsort(stable=True)]
     columns = [column[shown] for column in (flux, radius, hosts.x, hosts.y, hosts.plane)]

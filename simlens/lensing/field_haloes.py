@@ -104,11 +104,17 @@ class FieldHaloes(Padded):
         return super().join(batches)
 
 
+def r_200[Values: (Tensor, np.ndarray)](mass: Values, density_of_universe: Values) -> Values:
+    """In kpc, of haloes with M200c = `mass`."""
+    return (mass / (800 / 3 * math.pi * density_of_universe)) ** (1 / 3)
+
+
 def peak_mass_and_radius(mass: Tensor, concentration: Tensor, density_of_universe: Tensor) -> tuple[Tensor, Tensor]:
     """M_max in M☉ and r_max in kpc of NFW haloes with M200c = `mass`."""
-    r_200 = (mass.clamp(min=1) / (800 / 3 * math.pi * density_of_universe)) ** (1 / 3)
     enclosed = concentration.log1p() - concentration / (1 + concentration)
-    return mass * MASS_AT_R_MAX / enclosed, R_MAX_PER_SCALE * r_200 / concentration
+    return mass * MASS_AT_R_MAX / enclosed, R_MAX_PER_SCALE * r_200(
+        mass.clamp(min=1), density_of_universe
+    ) / concentration
 
 
 @dataclass(frozen=True)
