@@ -30,6 +30,10 @@ class Hints:
     satellite: Place | None = None
     neighbours: tuple[Place, ...] = ()
     """Further compact galaxies."""
+    images: tuple[Place, ...] = ()
+    """Two or more images of one point of the source."""
+    sky_axes: np.ndarray | None = None
+    """The rotation from x and y to east and north. Bands without one are taken to share their axes."""
 
 
 @dataclass(frozen=True)
