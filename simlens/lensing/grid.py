@@ -31,6 +31,11 @@ class Grid:
         return self.pixel_scale / self.supersampling
 
     @property
+    def of_rays(self) -> "Grid":
+        """The same rays, each as a pixel of its own."""
+        return Grid(self.height * self.supersampling, self.width * self.supersampling, self.spacing, 1)
+
+    @property
     def images_per_shard(self) -> int:
         """As many as are worth handling at once, without a shard ever growing large."""
         return min(256, max(1, PIXELS_PER_SHARD // (self.height * self.width)))

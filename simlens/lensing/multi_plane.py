@@ -133,6 +133,8 @@ def _lit_window(scene: Scene, smooth: Tensor, shift: Tensor, grid: Grid) -> Grid
     axis = torch.arange(source.stamp.shape[-1]) - (source.stamp.shape[-1] - 1) / 2
     edge = (torch.hypot(axis, axis[:, None]) * (source.stamp != 0)).amax((1, 2)) + 1
     reach = edge * source.stamp_scale + shift + grid.pixel_scale
+    if (knots := source.knots) is not None:
+        reach = reach.maximum((knots.x.hypot(knots.y) + 4 * knots.radius).amax(1) + shift + grid.pixel_scale)
     rays = smooth[..., :: grid.supersampling, :: grid.supersampling]
     lit = torch.hypot(rays[:, 0] - source.x[:, None, None], rays[:, 1] - source.y[:, None, None]) < reach[:, None, None]
     sides = []

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from simlens.lensing import twist
 from simlens.lensing.field_haloes import FieldHaloes
 from simlens.lensing.grid import Grid
 from simlens.lensing.halo_field import AngularHaloes, direct_deflection, fast_deflection
@@ -76,7 +77,7 @@ def _extent(haloes: Subhaloes | FieldHaloes | None) -> tuple[float, bool]:
 
 
 def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: int) -> tuple[Tensor, Tensor]:
-    """The deflection of power law, multipoles and shear at rays that broadcast to [B, rows, columns].
+    """The deflection of power law, multipoles, twist, satellite and shear at rays that broadcast to [B, rows, columns].
 
     The shear vanishes at the origin of x and y.
     """
@@ -92,6 +93,13 @@ def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: i
             offset_x, offset_y, each.einstein_radius, each.slope, each.position_angle, series
         )
         total_x, total_y = total_x.add_(extra_x), total_y.add_(extra_y)
+    if each.shape_gradient is not None:
+        shape = each.einstein_radius, each.slope, each.axis_ratio, each.position_angle
+        extra_x, extra_y = twist.deflection(offset_x, offset_y, *shape, *each.shape_gradient.unbind(-1))
+        total_x, total_y = total_x.add_(extra_x), total_y.add_(extra_y)
+    if lens.satellite is not None:
+        extra_x, extra_y = lens.satellite.deflection(x, y)
+        total_x, total_y = total_x.add_(extra_x), total_y.add_(extra_y)
     return (
         total_x.add_(each.shear_1 * x).add_(each.shear_2 * y),
         total_y.add_(each.shear_2 * x).sub_(each.shear_1 * y),
@@ -100,6 +108,10 @@ def smooth_deflection(lens: Lens, x: Tensor, y: Tensor, terms: int, harmonics: i
 
 def trace_smooth(lens: Lens, grid: Grid, plan: Plan) -> Tensor:
     """[B, 2, rows, columns]: the x and y at which each ray meets the source plane if there are no subhaloes."""
+    if lens.satellite is not None:  # It is too small to be interpolated.
+        x, y = grid.axes(lens.x)
+        pull = torch.stack(lens.satellite.deflection(x[None], y[:, None]), 1)
+        return trace_smooth(replace(lens, satellite=None), grid, plan) - pull
 
     def landing(x: Tensor, y: Tensor) -> Tensor:
         deflection_x, deflection_y = smooth_deflection(lens, x, y, plan.terms, plan.harmonics)
@@ -137,6 +149,8 @@ def source_brightness(source: Source, grid: Grid) -> Tensor:
     blur = ((index - index[:, None]) ** 2 * sharpness[:, None, None]).clamp(min=-25).exp()
     blur = blur / blur.sum(1, keepdim=True)
     per_ray = source.flux * (grid.spacing / source.stamp_scale) ** 2
+    if source.knots is not None:
+        per_ray = per_ray * (1 - source.knots.share.sum(1))
     return blur @ source.stamp @ blur.mT * per_ray[:, None, None]
 
 
@@ -152,8 +166,17 @@ def lensed_light(brightness: Tensor, source: Source, rays: Tensor) -> Tensor:
     return sampled[:, 0]
 
 
+def lensed_knots(source: Source, rays: Tensor, grid: Grid) -> Tensor:
+    """[B, rows, columns] e⁻/s per ray from the source's knots."""
+    assert source.knots is not None
+    centre = torch.stack([source.x, source.y], 1)[..., None, None]
+    return source.knots.brightness(rays - centre) * (source.flux[:, None, None] * grid.spacing**2)
+
+
 def galaxy_light(light: LensLight, lens: Lens, grid: Grid) -> Tensor:
     """[B, H, W] e⁻/s per pixel from the lens galaxy. Its cusp is softened over a quarter of a ray spacing."""
+    if light.components is not None:
+        return light.components.image(grid) * light.flux[:, None, None]
     x, y = grid.axes(lens.x)
     each, radius = lens[:, None, None], light.half_light_radius[:, None, None]
     x, y = (x - each.x) / radius, (y[:, None] - each.y) / radius

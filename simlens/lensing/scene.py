@@ -12,6 +12,9 @@ from torch import Tensor
 
 from simlens.lensing.cosmology import Geometry
 from simlens.lensing.field_haloes import FieldHaloes, HaloLight
+from simlens.lensing.knots import Knots
+from simlens.lensing.satellite import Satellite
+from simlens.lensing.sersic import Sersics
 from simlens.profiles import power_law
 from simlens.profiles.haloes import NFW, HaloProfile, cold_r_max
 from simlens.runtime.batch import Batch, Padded
@@ -52,6 +55,10 @@ class Lens(Batch):
     multipole_angle: Tensor
     """[B, 3] from the major axis."""
     elliptical_multipoles: bool = False
+    shape_gradient: Tensor | None = None
+    """[B, 2] the turn of the major axis, and the change in axis ratio, per e-fold of radius. The fields above hold
+    at the Einstein radius."""
+    satellite: Satellite | None = None
 
     @classmethod
     def of(
@@ -100,6 +107,7 @@ class Source(Batch):
     angle: Tensor
     parity: Tensor
     """−1 for a mirrored galaxy, else 1."""
+    knots: Knots | None = None
 
     @classmethod
     def of(
@@ -130,11 +138,15 @@ class Source(Batch):
 
 @dataclass(frozen=True)
 class LensLight(Batch):
-    """A de Vaucouleurs galaxy with the centre and shape of the lens."""
+    """A de Vaucouleurs galaxy with the centre and shape of the lens, unless it has `components`."""
 
     flux: Tensor
     """e⁻/s."""
     half_light_radius: Tensor
+    components: Sersics | None = None
+    """[B, 2] a bulge and a disc, whose fluxes are shares of `flux`."""
+    ripples: Tensor | None = None
+    """[B, 2, n] amplitudes for `ray_tracing.galaxy_structure`."""
 
     @classmethod
     def of(cls, flux: Value, half_light_radius: Value) -> Self:
@@ -213,6 +225,22 @@ class Subhaloes(Padded):
 
 
 @dataclass(frozen=True)
+class Flaws(Batch):
+    """What is wrong with each image, and stays so under any noise. Fields are [B] unless stated."""
+
+    psf_error: Tensor
+    """[B, 3] the true PSF's fractional excess in size over the stated one, and two components of its ellipticity."""
+    depth: Tensor
+    """The image's exposure over the instrument's."""
+    noise_scatter: Tensor
+    """The pixels' true σ over that of the noise map."""
+    sky: Tensor
+    """[B, 3] the sky left in the middle of the image, in e⁻/s per pixel, and its slopes per arcsec of x and y."""
+    cosmic_ray_seed: Tensor
+    """0 for an image without cosmic rays and hot pixels."""
+
+
+@dataclass(frozen=True)
 class Scene(Batch):
     """Everything on the sky. A part with one row serves the whole batch."""
 
@@ -223,6 +251,9 @@ class Scene(Batch):
     light: LensLight | None = None
     field_haloes: FieldHaloes | None = None
     halo_light: HaloLight | None = None
+    neighbours: Sersics | None = None
+    """Unlensed galaxies and stars in e⁻/s, with any satellite's light first."""
+    flaws: Flaws | None = None
 
     def __post_init__(self) -> None:
         sizes = {name: len(part) for name, part in self._parts().items()}

@@ -18,13 +18,17 @@ from simlens.dark_matter import mass_function
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lensing.cosmology import Geometry
 from simlens.lensing.grid import to_pixel
-from simlens.lensing.scene import Lens, LensLight, Scene, Source, Subhaloes
+from simlens.lensing.knots import Knots
+from simlens.lensing.satellite import Satellite
+from simlens.lensing.scene import Flaws, Lens, LensLight, Scene, Source, Subhaloes
+from simlens.lensing.sersic import Sersics
 from simlens.mocks.halo_tables import LISTS, halo_columns, read_subhaloes, with_field_haloes
 from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings, SkySettings
 from simlens.observing.instrument import Instrument
 from simlens.observing.observation import Observation
 from simlens.observing.render import Renderer
+from simlens.runtime.batch import Batch
 from simlens.runtime.errors import InputError
 from simlens.runtime.settings import fields_of, parse, plain
 from simlens.runtime.shards import Arrays
@@ -34,9 +38,10 @@ from simlens.sources.library import STAMP_SIZE
 KIND, FORMAT_VERSION = "simlens catalogue", 2
 Rows = Sequence[int] | np.ndarray
 _UNITS = {
+    "": ("components/flux",),
     "electron / s": ("images", "noise", "flux"),
-    "arcsec": ("einstein_radius", "x", "y", "half_light_radius", "stamp_scale"),
-    "rad": ("position_angle", "multipole_angle", "angle"),
+    "arcsec": ("einstein_radius", "x", "y", "half_light_radius", "stamp_scale", "truncation_radius", "knots/radius"),
+    "rad": ("position_angle", "multipole_angle", "angle", "twist"),
     "solMass / kpc3": ("density_of_universe",),
     "kpc": ("radius",),
     "kpc / arcsec": ("kpc_per_arcsec",),
@@ -44,6 +49,8 @@ _UNITS = {
     "solMass / arcsec2": ("critical_density", "sheet"),
     "pix": ("x_pixel", "y_pixel"),
 }
+"""By the end of a dataset's path. The first that fits counts."""
+_INNER_PARTS = {"satellite": Satellite, "knots": Knots, "components": Sersics}
 
 
 def catalogue_arrays(mocks: Mocks) -> Arrays:
@@ -59,15 +66,19 @@ def catalogue_arrays(mocks: Mocks) -> Arrays:
         "host_mass": scene.host_mass,
         **halo_columns(scene),
     }
-    for group in ("lens", "source", "geometry", "light"):
-        if (part := getattr(scene, group)) is not None:
-            columns |= {
-                f"{group}/{name}": v for name, v in vars(part).items() if isinstance(v, Tensor) and name != "stamp"
-            }
+    for group in ("lens", "source", "geometry", "light", "neighbours", "flaws"):
+        columns |= _datasets(getattr(scene, group), group)
     for axis, side in zip("yx", observation.image.shape[1:], strict=True):
         pixel_scale = float(observation.pixel_scale[0])
         columns[f"subhaloes/{axis}_pixel"] = to_pixel(columns[f"subhaloes/{axis}"], side, pixel_scale)
     return {name: values.detach().cpu().numpy() for name, values in columns.items()}
+
+
+def _datasets(part: Any, path: str) -> dict[str, Tensor]:
+    """A part's tensors, and those of the parts within it. Stamps are stored once for each galaxy instead."""
+    if isinstance(part, Batch):
+        return {key: v for name, one in vars(part).items() for key, v in _datasets(one, f"{path}/{name}").items()}
+    return {path: part} if isinstance(part, Tensor) and path != "source/stamp" else {}
 
 
 def write_catalogue(
@@ -109,7 +120,9 @@ def _append(file: h5py.File, name: str, values: np.ndarray) -> None:
         dataset = file.create_dataset(
             name, (0, *row), values.dtype, maxshape=(None, *row), chunks=chunks, fletcher32=True
         )
-        dataset.attrs["unit"] = next((unit for unit, names in _UNITS.items() if name.split("/")[-1] in names), "")
+        dataset.attrs["unit"] = next(
+            (unit for unit, ends in _UNITS.items() for end in ends if f"/{name}".endswith(f"/{end}")), ""
+        )
     dataset = file[name]
     start = len(dataset)
     dataset.resize(start + len(values), 0)
@@ -218,9 +231,8 @@ class Catalogue:
 
     def _smooth(self, file: h5py.File, spans: list[slice], stamps: bool) -> Scene:
         groups = ["lens", "source", "geometry", *([] if self.config.lens_light == "none" else ["light"])]
-        parts: dict[str, dict[str, Any]] = {
-            group: {name: _read(dataset, spans) for name, dataset in file[group].items()} for group in groups
-        }
+        troubled = [group for group in ("neighbours", "flaws") if group in file]
+        parts = {group: _read_group(file[group], spans) for group in groups + troubled}
         galaxies, each = parts["source"]["galaxy"].unique(return_inverse=True)
         stamp = torch.empty(len(galaxies), 0, 0)
         if stamps:
@@ -230,6 +242,8 @@ class Catalogue:
             Source(stamp[each], **parts["source"]),
             Geometry(**parts["geometry"]),
             light=LensLight(**parts["light"]) if "light" in parts else None,
+            neighbours=Sersics(**parts["neighbours"]) if "neighbours" in parts else None,
+            flaws=Flaws(**parts["flaws"]) if "flaws" in parts else None,
         )
 
     def _index(self, file: h5py.File, spans: list[slice]) -> Tensor:
@@ -272,6 +286,13 @@ def _read_list(file: h5py.File, spans: list[slice], group: str) -> tuple[np.ndar
     first, counts = (_read(file[name], spans).numpy() for name in (LISTS[group], f"n_{group}"))
     theirs, names = _merged(first, first + counts), [name for name in file[group] if not name.endswith("_pixel")]
     return np.arange(len(counts)).repeat(counts), {name: _read(file[group][name], theirs).numpy() for name in names}
+
+
+def _read_group(group: h5py.Group, spans: list[slice]) -> dict[str, Any]:
+    return {
+        name: _INNER_PARTS[name](**_read_group(one, spans)) if name in _INNER_PARTS else _read(one, spans)
+        for name, one in group.items()
+    }
 
 
 def _read(dataset: h5py.Dataset, spans: list[slice]) -> Tensor:

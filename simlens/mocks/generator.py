@@ -16,9 +16,11 @@ from simlens.dark_matter.sightlines import Sightlines
 from simlens.lensing.cosmology import distances
 from simlens.lensing.halo_field import check_profile
 from simlens.lensing.scene import Scene
+from simlens.mocks.conditions import under_conditions
 from simlens.mocks.populations import UNIFORMS, draw_lenses, galaxy_rate
 from simlens.mocks.result import Mocks, Origin
 from simlens.mocks.settings import MockSettings
+from simlens.mocks.troubles import with_troubles
 from simlens.observing.render import Renderer
 from simlens.runtime.devices import batch_size
 from simlens.runtime.errors import InputError
@@ -39,7 +41,7 @@ class MockGenerator:
 
     Keywords are the fields of `MockSettings`, and override those of `config`. `device` is where images are rendered and
     kept, by default the best present. `library` and `astropy_cosmology` give objects in place of the `sources` and
-    `cosmology` files.
+    `cosmology` files. `conditions="real"` gives the mocks the troubles of real lenses.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class MockGenerator:
     ) -> None:
         given = keys.get("dark_matter")
         keys = given.as_keys() | keys if isinstance(given, DarkMatter) else keys
-        self.config = config = parse(MockSettings, fields_of(config, MockSettings) | keys)
+        self.config = config = parse(MockSettings, fields_of(config, MockSettings) | under_conditions(keys))
         self.dark_matter = model = config.halo_model()
         self.renderer = config.renderer(device, config.exact)
         self.instrument = self.renderer.instrument
@@ -96,18 +98,27 @@ class MockGenerator:
         mocks = pieces[0] if len(pieces) == 1 else Mocks.join(pieces)
         return replace(mocks, scene=_brightened(mocks.scene, torch.cat(factors)))
 
-    def _piece(self, index: list[int], amounts: Parameters) -> tuple[Mocks, Tensor]:
-        """Mocks, and the factors by which their sources are brighter than their scene says."""
+    def draw_lenses(self, index: list[int]) -> tuple[Scene, Tensor]:
+        """The mocks' scenes before any trouble or halo, with sources of unit flux, and the S/N that each is to have.
+
+        A subclass may override this to draw from a population of its own.
+        """
         uniforms = np.array([random.random(UNIFORMS) for random in generators(self._keys(Stream.LENS, index))])
-        config = self.config
-        scene, signal_to_noise = draw_lenses(
+        return draw_lenses(
             self._population,
             uniforms,
             self.library,
             self._galaxies,
             self.distances,
             self.instrument,
-            config.multipoles,
+            self.config.multipoles,
+        )
+
+    def _piece(self, index: list[int], amounts: Parameters) -> tuple[Mocks, Tensor]:
+        """Mocks, and the factors by which their sources are brighter than their scene says."""
+        config, (scene, signal_to_noise) = self.config, self.draw_lenses(index)
+        scene = with_troubles(
+            scene, config.troubles, self.instrument, lambda kind: generators(self._keys(Stream.TROUBLES, index, kind))
         )
         scene = replace(
             scene,
@@ -126,8 +137,8 @@ class MockGenerator:
                 signal_to_noise = self._whole.signal_to_noise(_brightened(smooth, factor)).to(drawn)
         return Mocks(torch.tensor(index), observation, scene, signal_to_noise, drawn, self.origin), factor
 
-    def _keys(self, stream: Stream, index: list[int]) -> list[tuple[int, ...]]:
-        common = tuple(map(int, self.key(stream)))
+    def _keys(self, stream: Stream, index: list[int], *kind: int) -> list[tuple[int, ...]]:
+        common = tuple(map(int, self.key(stream, *kind)))
         return [(*common, i) for i in index]
 
     def _uncropped(self, renderer: Renderer) -> Renderer:

@@ -59,6 +59,7 @@ class Origin:
         config, lens, source = self.config, scene.lens, scene.source
         instruments = [describe_instrument(one) for one in (config.camera(), config.reference_camera()) if one]
         systematics = {key: value for key, value in plain(config.systematics).items() if value}
+        systematics |= {f"troubles.{key}": getattr(config.troubles, key) for key in config.troubles.changed()}
         observed = json.dumps([instruments, systematics, config.lens_light, lens.elliptical_multipoles], sort_keys=True)
         columns = [
             *(lens.einstein_radius, lens.slope, lens.axis_ratio, lens.position_angle, lens.x, lens.y),

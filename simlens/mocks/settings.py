@@ -11,7 +11,9 @@ from pydantic_core import ArgsKwargs
 
 from simlens.dark_matter.model import DarkMatter, FieldAmplitude, LogCutoff, ModelName, Share
 from simlens.dark_matter.subhaloes import HaloSettings, TrainingHaloes
+from simlens.mocks.conditions import under_conditions
 from simlens.mocks.populations import Population
+from simlens.mocks.troubles import Troubles
 from simlens.observing.instrument import Instrument, Side, load_instrument
 from simlens.observing.render import Renderer, Systematics
 from simlens.runtime.seeds import Seed
@@ -107,7 +109,10 @@ class SkySettings:
 
 @settings
 class MockSettings(SkySettings):
-    """A sky, and which subhaloes to put in it."""
+    """A sky, and which subhaloes and troubles to put in it.
+
+    One further keyword, `conditions="real"`, stands for the keys that give mocks the troubles of real lenses.
+    """
 
     split: Split = "test"
     """Splits share no galaxy and no random number."""
@@ -122,6 +127,19 @@ class MockSettings(SkySettings):
     training: TrainingHaloes = field(default_factory=TrainingHaloes)
     exact: bool = False
     """Sum every subhalo directly in float64, which is much slower."""
+    troubles: Troubles = field(default_factory=Troubles)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _under_conditions(cls, values: Any) -> Any:
+        is_named = isinstance(values, ArgsKwargs) and values.kwargs and "conditions" in values.kwargs
+        return ArgsKwargs((), under_conditions(values.kwargs)) if is_named else values
+
+    def renderer(self, device: str | torch.device | None = None, exact: bool = False) -> Renderer:
+        """One that observes this sky, and knows whether its scenes have troubles."""
+        renderer = super().renderer(device, exact)
+        renderer.troubled = bool(self.troubles.changed())
+        return renderer
 
 
 def describe_instrument(instrument: Instrument) -> str:

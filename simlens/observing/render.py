@@ -13,7 +13,8 @@ from torch.nn import functional
 from simlens.lensing import multi_plane, ray_tracing
 from simlens.lensing.halo_field import HEAVIEST
 from simlens.lensing.ray_tracing import Plan
-from simlens.lensing.scene import Scene
+from simlens.lensing.scene import Flaws, Scene
+from simlens.observing.cosmic_rays import struck_pixels
 from simlens.observing.instrument import Instrument, correlated
 from simlens.observing.observation import Observation
 from simlens.observing.psf import convolve, distorted
@@ -46,7 +47,7 @@ class Renderer:
     """Turns scenes into images, as `instrument` sees them. The results lie on `device`, by default the best present.
 
     The lens galaxy's light is subtracted, leaving its noise, unless `keep_lens_light` is set. `systematics` adds the
-    flaws of real images to `observe`.
+    flaws of real images to `observe`, drawn anew with each image's noise.
 
     `exact=True` sums every subhalo directly in float64. That is the reference for the default fast path, and
     its `image` is differentiable in the parameters of lens and subhaloes.
@@ -65,6 +66,8 @@ class Renderer:
         self.device = device if isinstance(device, torch.device) else choose_device(device)
         self.exact, self.keep_lens_light = exact, keep_lens_light
         self.systematics = systematics or Systematics()
+        self.troubled = False
+        """Whether its scenes have troubles of their own. They are rendered regardless: this only informs `ideal`."""
         self.dtype = torch.float64 if exact else torch.float32
         self.psf = instrument.kernel.to(self.device, self.dtype)
         fine = instrument.ray_kernel
@@ -73,12 +76,12 @@ class Renderer:
 
     @property
     def ideal(self) -> bool:
-        """Whether its images have an exact PSF, uncorrelated noise and no lens galaxy."""
-        return self.systematics == Systematics() and not self.keep_lens_light
+        """Whether its images have an exact PSF, uncorrelated noise, no lens galaxy and no other trouble."""
+        return self.systematics == Systematics() and not (self.keep_lens_light or self.troubled)
 
     @full_precision()
     def image(self, scene: Scene) -> Tensor:
-        """[B, H, W] noiseless arcs and haloes' galaxies in e⁻/s, after the PSF. There is no lens galaxy."""
+        """[B, H, W] noiseless arcs and haloes' galaxies in e⁻/s, after the PSF: no lens galaxy or neighbour."""
 
         def render(rows: Rows) -> Tensor:
             return self._expose(scene[rows], self._blur)[0]
@@ -117,8 +120,8 @@ class Renderer:
         """[B] total S/N of the lensed images."""
 
         def measure(rows: Rows) -> Tensor:
-            arcs, galaxy, _ = self._expose(scene[rows], self._blur)
-            return total_signal_to_noise(arcs, self.instrument.variance(arcs + galaxy))
+            arcs, galaxy, _ = self._expose(some := scene[rows], self._blur)
+            return total_signal_to_noise(arcs, self._variance(arcs + galaxy, some.flaws))
 
         chunks = self._chunks(scene)
         return _in_order(torch.cat(map_chunks(measure, chunks, self.device)), chunks)
@@ -145,12 +148,22 @@ class Renderer:
         return [order[span] for span in spans]
 
     def _expose(
-        self, scene: Scene, psf: Tensor, target: Tensor | None = None, ripples: Tensor | None = None
+        self,
+        scene: Scene,
+        psf: Tensor,
+        target: Tensor | None = None,
+        ripples: Tensor | None = None,
+        with_neighbours: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Noiseless lensed source and lens galaxy, and the factor on the source's flux that meets `target`."""
+        """Noiseless lensed source and lens galaxy, and the factor on the source's flux that meets `target`.
+
+        Neighbours join the first of these, since subtracting the lens galaxy leaves them in.
+        """
         on_host, grid = scene.trimmed(), self.grid
-        plan, scene = Plan.of(on_host, self.exact), replace(on_host, halo_light=None).map(self._upload)
+        plan, scene = Plan.of(on_host, self.exact), replace(on_host, halo_light=None, neighbours=None).map(self._upload)
         on_rays = self._blur is not self.psf
+        if scene.flaws is not None:
+            psf = distorted(psf.expand(len(scene), -1, -1), scene.flaws.psf_error)
 
         def blurred(rays: Tensor) -> Tensor:
             return grid.pixelate(convolve(rays, psf)) if on_rays else convolve(grid.pixelate(rays), psf)
@@ -161,17 +174,19 @@ class Renderer:
 
         def arcs_from(rays: Tensor) -> Tensor:
             light = ray_tracing.lensed_light(brightness, scene.source, rays)
+            if scene.source.knots is not None:
+                light = light + ray_tracing.lensed_knots(scene.source, rays, grid)
             return blurred(functional.pad(light, [across, across, up, up]) if up or across else light)
 
         arcs = arcs_from(perturbed)
 
         galaxy = torch.zeros_like(arcs)
         if scene.light is not None:
-            cells = replace(grid, height=grid.height * grid.supersampling, width=grid.width * grid.supersampling)
-            cells = replace(cells, pixel_scale=grid.spacing, supersampling=1) if on_rays else grid
+            cells = grid.of_rays if on_rays else grid
             galaxy = ray_tracing.galaxy_light(scene.light, scene.lens, cells)
-            if ripples is not None:
-                galaxy = galaxy * ray_tracing.galaxy_structure(ripples, scene.lens, cells)
+            for amplitudes in (ripples, scene.light.ripples):
+                if amplitudes is not None:
+                    galaxy = galaxy * ray_tracing.galaxy_structure(amplitudes, scene.lens, cells)
             # The galaxy goes on beyond the frame, so its light spills in as well as out.
             margin = psf.shape[-1] // 2 + 1
             padded = functional.pad(galaxy, [margin] * 4, "replicate")
@@ -182,10 +197,14 @@ class Renderer:
             unperturbed = arcs
             if perturbed is not smooth:
                 unperturbed = arcs_from(smooth[..., up : -up or None, across : -across or None])
+            if scene.flaws is not None:
+                target = target * scene.flaws.depth.rsqrt()
             factor = flux_factor(unperturbed, self.instrument.variance(galaxy), self.instrument.exposure, target)
             arcs = arcs * factor[:, None, None]
         if on_host.halo_light is not None:
             arcs = arcs + blurred(multi_plane.galaxies(on_host, smooth, grid))
+        if with_neighbours and on_host.neighbours is not None:
+            arcs = arcs + blurred(on_host.neighbours.trimmed().map(self._upload).image(grid.of_rays))
         return arcs, galaxy, factor
 
     def _observe(
@@ -204,15 +223,19 @@ class Renderer:
                     true_psf = distorted(self._blur.expand(len(scene), -1, -1), variation * distortions[:, 0])
             if error:
                 true_psf = distorted(true_psf.expand(len(scene), -1, -1), error * distortions[:, 1])
-        arcs, galaxy, factor = self._expose(scene, true_psf, target, ripples)
-        counts = arcs + galaxy
+        arcs, galaxy, factor = self._expose(scene, true_psf, target, ripples, with_neighbours=True)
+        counts, flaws = arcs + galaxy, scene.flaws
+        if flaws is not None:
+            counts = counts + self._stray_light(flaws)
         if randoms is not None:
-            counts = counts.addcmul_(noise, self.instrument.variance(counts).sqrt_())
+            if flaws is not None:
+                noise = noise * self._upload(flaws.noise_scatter)[:, None, None]
+            counts = counts.addcmul_(noise, self._variance(counts, flaws).sqrt_())
         geometry = scene.geometry.map(self._upload)
         observation = Observation(
             image=counts if self.keep_lens_light else counts - galaxy,
             # From the noisy counts, as for real data: the true variance would give the noiseless image away.
-            noise=self.instrument.variance(counts).sqrt_(),
+            noise=self._variance(counts, flaws).sqrt_(),
             psf=stated_psf.expand(len(scene), -1, -1),
             mask=torch.zeros_like(counts, dtype=torch.bool),
             pixel_scale=torch.full_like(factor, self.instrument.pixel_scale),
@@ -221,6 +244,21 @@ class Renderer:
             has_lens_light=torch.full_like(factor, self.keep_lens_light and scene.light is not None, dtype=torch.bool),
         )
         return observation, factor
+
+    def _variance(self, light: Tensor, flaws: Flaws | None) -> Tensor:
+        variance = self.instrument.variance(light)
+        return variance if flaws is None else variance / self._upload(flaws.depth)[:, None, None]
+
+    def _stray_light(self, flaws: Flaws) -> Tensor:
+        """[B, H, W] e⁻/s of leftover sky, cosmic rays and hot pixels."""
+        level, across, up = self._upload(flaws.sky).mT[..., None, None]
+        x, y = replace(self.grid, supersampling=1).axes(level)
+        light = level + across * x + up * y[:, None]
+        for row, (seed, depth) in enumerate(zip(flaws.cosmic_ray_seed.tolist(), flaws.depth.tolist(), strict=True)):
+            if seed:
+                electrons = torch.from_numpy(struck_pixels(seed, len(y), len(x)))
+                light[row] += self._upload(electrons) / (depth * self.instrument.exposure)
+        return light
 
     def _draw(self, randoms: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
         """Unit noise, PSF distortions and galaxy ripples, drawn on the host so that every device gives one mock."""

@@ -23,6 +23,7 @@ class Stream(IntEnum):
     CHAIN = 7
     NEIGHBOUR = 8
     LADDER = 9
+    TROUBLES = 10
 
 
 def generators(keys: Sequence[Sequence[int]]) -> list[np.random.Generator]:
