@@ -15,7 +15,7 @@ troubles:
   mass_twist: 0.15
   axis_ratio_gradient: 0.08
   satellites: 0.1
-  knots: 0.3
+  knots: 0.15
   neighbours: 0.03
   psf_size: [0.0, 0.2]
   psf_ellipticity: 0.04

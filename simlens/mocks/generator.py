@@ -117,9 +117,7 @@ class MockGenerator:
     def _piece(self, index: list[int], amounts: Parameters) -> tuple[Mocks, Tensor]:
         """Mocks, and the factors by which their sources are brighter than their scene says."""
         config, (scene, signal_to_noise) = self.config, self.draw_lenses(index)
-        scene = with_troubles(
-            scene, config.troubles, self.instrument, lambda kind: generators(self._keys(Stream.TROUBLES, index, kind))
-        )
+        scene = self._with_troubles(scene, index)
         scene = replace(
             scene,
             lens=replace(scene.lens, elliptical_multipoles=config.multipole_shape == "elliptical"),
@@ -156,6 +154,12 @@ class MockGenerator:
             smooth = replace(smooth, light=replace(light, flux=light.flux * (galaxy_rate(theirs) / galaxy_rate(ours))))
         factor = renderer.observe_at(smooth, None, signal_to_noise)[1].to(smooth.source.flux)
         return factor * 10 ** (0.4 * (ours.zero_point - theirs.zero_point))
+
+    def _with_troubles(self, scene: Scene, index: list[int]) -> Scene:
+        def randoms(kind: int) -> list[np.random.Generator]:
+            return generators(self._keys(Stream.TROUBLES, index, kind))
+
+        return with_troubles(scene, self.config.troubles, self.instrument, randoms)
 
     def _with_haloes(self, scene: Scene, index: list[int], amounts: Parameters) -> Scene:
         config, model = self.config, self.dark_matter
