@@ -16,6 +16,8 @@ from simlens.runtime.errors import InputError
 from simlens.runtime.plane_names import is_sky
 from simlens.runtime.settings import MAX_IMAGE_SIZE
 
+Window = tuple[range, range]
+"""Rows and columns of an image."""
 _DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, zlib.error, fits.VerifyError, AstropyWarning)
 
 
@@ -49,35 +51,65 @@ def image_names(path: str | Path) -> list[str]:
 
 
 def read_image(
-    path: str | Path, extension: str | None = None, version: int | None = None
+    path: str | Path, extension: str | None = None, version: int | None = None, window: Window | None = None
 ) -> tuple[np.ndarray, fits.Header]:
     """A 2-D native float64 array, with NaN for blank pixels, and its header.
 
     `extension` is a name in any case, or a number. The default is SCI, or else the file's first image of
     the sky, or else its first image. Among extensions of one name, the one whose EXTVER is `version` is read.
+    With a `window`, only its rows are read, and what lies beyond the image is NaN.
     """
     with open_fits(path) as extensions:
-        images = _images(extensions)
-        if not images:
-            raise InputError(f"{path} holds no image.")
-        if extension is None:
-            extension = "SCI" if "SCI" in images.values() else str(min(images, key=lambda i: not is_sky(images[i])))
-        matches = [index for index, name in images.items() if extension.upper() in (name, str(index))]
-        if not matches:
-            raise InputError(f"{path} has no image extension {extension}, only {', '.join(images.values())}.")
-        matches = [index for index in matches if extensions[index].header.get("EXTVER", "") == version] or matches
-        if len(matches) > 1:
-            raise InputError(
-                f"{path} has {len(matches)} extensions named {extension}. "
-                f"Choose one by number, as in {Path(path).name}[{matches[0]}]."
-            )
-        unit, origin = extensions[matches[0]], f"{path}[{images[matches[0]]}]"
-        size = "×".join(map(str, unit.shape))
-        if any(side != 1 for side in unit.shape[:-2]):
-            raise InputError(f"{origin} is a {size} cube, not a 2-D image.")
+        unit, origin = _chosen(extensions, path, extension, version)
+        if window is not None:
+            return _within(unit, window), unit.header
         if max(unit.shape) > MAX_IMAGE_SIZE:
+            size = "×".join(map(str, unit.shape))
             raise InputError(f"{origin} is {size} pixels, over the limit of {MAX_IMAGE_SIZE} a side. Use a cutout.")
         return np.array(unit.data, dtype=np.float64).reshape(unit.shape[-2:]), unit.header
+
+
+def read_headers(path: str | Path, extension: str | None = None) -> tuple[fits.Header, fits.Header]:
+    """The header that `read_image` would give, and the file's primary header. No pixel is read."""
+    with open_fits(path) as extensions:
+        return _chosen(extensions, path, extension, None)[0].header, extensions[0].header
+
+
+def _chosen(
+    extensions: fits.HDUList, path: str | Path, extension: str | None, version: int | None
+) -> tuple[fits.ImageHDU, str]:
+    """An image, and its name for messages."""
+    images = _images(extensions)
+    if not images:
+        raise InputError(f"{path} holds no image.")
+    if extension is None:
+        extension = "SCI" if "SCI" in images.values() else str(min(images, key=lambda i: not is_sky(images[i])))
+    matches = [index for index, name in images.items() if extension.upper() in (name, str(index))]
+    if not matches:
+        raise InputError(f"{path} has no image extension {extension}, only {', '.join(images.values())}.")
+    matches = [index for index in matches if extensions[index].header.get("EXTVER", "") == version] or matches
+    if len(matches) > 1:
+        raise InputError(
+            f"{path} has {len(matches)} extensions named {extension}. "
+            f"Choose one by number, as in {Path(path).name}[{matches[0]}]."
+        )
+    unit, origin = extensions[matches[0]], f"{path}[{images[matches[0]]}]"
+    if any(side != 1 for side in unit.shape[:-2]):
+        raise InputError(f"{origin} is a {'×'.join(map(str, unit.shape))} cube, not a 2-D image.")
+    return unit, origin
+
+
+def _within(unit: fits.ImageHDU, window: Window) -> np.ndarray:
+    pixels = np.full([len(span) for span in window], np.nan)
+    rows, columns = (
+        range(max(span.start, 0), min(span.stop, side)) for span, side in zip(window, unit.shape[-2:], strict=True)
+    )
+    if rows and columns:
+        # Whole rows, since astropy seeks back after each part of one, which in a gzipped file means starting again.
+        strip = unit.section[(0,) * (len(unit.shape) - 2) + (slice(rows.start, rows.stop),)]
+        top, left = rows.start - window[0].start, columns.start - window[1].start
+        pixels[top : top + len(rows), left : left + len(columns)] = strip[:, columns.start : columns.stop]
+    return pixels
 
 
 def _images(extensions: fits.HDUList) -> dict[int, str]:
