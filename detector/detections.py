@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any, Self
 
 import numpy as np
 
-from detector.prepare.cutouts import Hints, PreparedCutouts, identity_of, load_row, prepare
+from detector.prepare.cutouts import Hints, PreparedCutouts, hints_of, identity_of, prepare
 from simlens.dark_matter.subhaloes import HaloSettings
 from simlens.lens_table import LensRow
 from simlens.observing.observation import Observation
@@ -87,17 +87,20 @@ class Detector(ABC):
         """The verdicts on `rows` of a lens table, once prepared, and their identities. A bad row gets the reason."""
         found, identities = dict[int, Detections](), dict[int, str]()
 
-        def loaded() -> Iterator[tuple[int, Observation, Hints]]:
+        def loaded() -> Iterator[tuple[int, Observation, Hints, tuple[int, int]]]:
             for i in rows:
                 try:
-                    yield i, *load_row(table[i])
+                    image = table[i].read()
+                    yield i, image.observation, hints_of(table[i], image), image.corner
                 except InputError as error:
                     found[i] = Detections.refused(f"bad_input: {error}")
 
         for (_, height, width, *_), alike in groupby(loaded(), lambda one: (*one[1].image.shape, *one[1].psf.shape)):
             while batch := list(islice(alike, max(1, _PIXELS_PER_BATCH // (height * width)))):
-                index, images, hints = zip(*batch, strict=True)
+                index, images, hints, corners = zip(*batch, strict=True)
                 judged = self.judge_prepared(prepare(Observation.join(images), hints))
+                left, top = np.array(corners, np.float32).T
+                judged = replace(judged, x_pixel=judged.x_pixel + left, y_pixel=judged.y_pixel + top)
                 found |= {i: judged[place : place + 1] for place, i in enumerate(index)}
                 identities |= dict(zip(index, map(identity_of, images), strict=True))
         return Detections.join([found[i] for i in rows]), [identities.get(i, "") for i in rows]

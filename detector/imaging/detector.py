@@ -15,7 +15,7 @@ from detector.imaging.analysis import AnalysisSettings, analyse
 from detector.imaging.mass import KINDS
 from detector.imaging.result import ImageAnalysis
 from detector.imaging.scan import THRESHOLD
-from detector.prepare.cutouts import identity_of, load_row
+from detector.prepare.cutouts import hints_of, identity_of
 from simlens import __version__
 from simlens.dark_matter.model import DarkMatter
 from simlens.dark_matter.subhaloes import HaloSettings
@@ -65,16 +65,17 @@ class ImagingDetector(Detector):
     def analyse_row(self, row: LensRow, **keys: Any) -> ImageAnalysis:
         """`analyse`, with the row's hints and labels."""
         try:
-            observation, hints = load_row(row)
+            image = row.read()
         except InputError as error:
             return self.refused(row, str(error))
         return replace(
-            self.analyse(observation, hints=hints, **keys),
+            self.analyse(image.observation, hints=hints_of(row, image), **keys),
             name=row.name,
             band=row.band,
-            identity=identity_of(observation),
-            wcs="" if row.wcs is None else row.wcs.to_header_string(),
-            sky_axes=row.sky_axes,
+            identity=identity_of(image.observation),
+            corner=np.array(image.corner),
+            wcs="" if image.wcs is None else image.wcs.to_header_string(),
+            sky_axes=image.sky_axes,
             stellar_mass=10 ** (row.log_stellar_mass or math.nan),
             r_eff_kpc=row.r_eff_kpc or math.nan,
         )

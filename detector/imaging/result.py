@@ -1,7 +1,7 @@
 """All that gravitational imaging found in one image."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class ImageAnalysis:
     stellar_mass: float = math.nan
     """M☉, of the lens galaxy."""
     r_eff_kpc: float = math.nan
+    corner: np.ndarray = field(default_factory=lambda: np.zeros(2, int))
+    """The x and y of the image's first pixel in the user's file, from which it may have been cut."""
 
     @property
     def title(self) -> str:
@@ -54,9 +56,9 @@ class ImageAnalysis:
         return self.candidate.host if self.candidate and self.candidate.is_bent else self.smooth.lens
 
     def pixel(self, position: np.ndarray) -> np.ndarray:
-        """0-based x and y in the user's image, of a `position` in arcsec from its middle."""
+        """0-based x and y in the user's file, of a `position` in arcsec from the middle of the image."""
         assert self.smooth is not None
-        return to_pixel(position, self.shape[::-1], self.smooth.pixel_scale)  # type: ignore[arg-type]
+        return self.corner + to_pixel(position, self.shape[::-1], self.smooth.pixel_scale)  # type: ignore[arg-type]
 
     def scan(self, profile: str) -> Scan:
         scan = self.nfw_scan if profile == "nfw" else self.pseudo_jaffe_scan

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from detector.prepare.neighbours import Surroundings
 from detector.prepare.pixels import Pixels
-from simlens.lens_table import LensRow
+from simlens.lens_table import LensImage, LensRow
 from simlens.observing.identity import identity
 from simlens.observing.observation import Observation
 from simlens.runtime.devices import full_precision, map_chunks
-from simlens.runtime.errors import InputError
 
 Place = tuple[float, float]
 """x and y in pixels from the middle of the image."""
@@ -53,15 +52,20 @@ class PreparedCutouts:
 
 def load_row(row: LensRow) -> tuple[Observation, Hints]:
     """The image of a lens table's row, and what the row says about it."""
-    observation = row.load()
-    height, width = observation.image.shape[1:]
+    image = row.read()
+    return image.observation, hints_of(row, image)
 
-    def from_middle(pixel: Place | None) -> Place | None:
-        if pixel is not None and not (0 <= pixel[0] < width and 0 <= pixel[1] < height):
-            raise InputError(f"{row.where}: the pixel ({pixel[0]:g}, {pixel[1]:g}) is outside the image.")
-        return pixel and (pixel[0] - (width - 1) / 2, pixel[1] - (height - 1) / 2)
 
-    return observation, Hints(row.einstein_radius, from_middle(row.lens_pixel), from_middle(row.satellite_pixel))
+def hints_of(row: LensRow, image: LensImage) -> Hints:
+    """What a row says about the `image` that it read."""
+    (height, width), (left, top) = image.observation.image.shape[1:], image.corner
+
+    def from_middle(pixel: Place) -> Place:
+        return pixel[0] - left - (width - 1) / 2, pixel[1] - top - (height - 1) / 2
+
+    centre, satellite = (pixel and from_middle(pixel) for pixel in (row.lens_pixel, row.satellite_pixel))
+    images = tuple(map(from_middle, row.image_pixels or ()))
+    return Hints(row.einstein_radius, centre, satellite, images=images, sky_axes=image.sky_axes)
 
 
 def identity_of(cutout: Observation) -> str:

@@ -136,7 +136,7 @@ class FittedSample(LensSample):
         if not (analysis := self._analysis(lens)).wcs:
             return super().wcs(lens)
         wcs = WCS(fits.Header.fromstring(analysis.wcs), fix=False)
-        wcs.wcs.crpix -= (analysis.shape[::-1] - 1) / 2
+        wcs.wcs.crpix -= analysis.corner + (analysis.shape[::-1] - 1) / 2
         return wcs
 
     def camera(self, scene: Scene) -> Tensor:

@@ -13,6 +13,8 @@ from simlens.lens_table.planes import Plane, Planes
 from simlens.lens_table.sky import pixel_scale_of
 from simlens.observing.psf_file import SCALE_KEYWORDS, oversampling, resampled_psf
 from simlens.runtime.errors import InputError
+from simlens.runtime.fits_images import Window
+from simlens.runtime.settings import MAX_IMAGE_SIZE
 
 _SIGMA_SPAN = 1e4
 """A sigma this many times above or below the sky's is a flag, not a measurement."""
@@ -22,6 +24,10 @@ _MOST_SCATTER = 10
 """The same for other noise maps. They have no lower limit, since an image may be a model without noise."""
 _LENS_RADIUS = 1.5
 """Arcsec. Most of a galaxy-scale lens lies within it."""
+_REACH, _REACH_PIXELS = 8.0, 128
+"""The least arcsec and pixels that are cut from a large image on each side of its lens."""
+_CENTRED = 0.5
+"""Arcsec from the middle of an image, within which every command finds a lens."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Cutout:
     sigma: np.ndarray
     mask: np.ndarray
     psf: Tensor
+    unit: float
+    """The file's flux per unit of `image`."""
 
     @classmethod
     def of(
@@ -47,8 +55,9 @@ class Cutout:
             good &= (sigma > sky / _SIGMA_SPAN) & (sigma < sky * _SIGMA_SPAN)
             good &= np.abs(image) < sky * _SIGMA_SPAN**3
         if not good.any():
+            place = "" if image.shape == planes.image.shape else " near lens_x_pixel and lens_y_pixel"
             raise InputError(
-                f"no pixel has both a finite value in {planes.image} and a positive {kind} in {planes.noise}."
+                f"no pixel{place} has both a finite value in {planes.image} and a positive {kind} in {planes.noise}."
             )
         typical = np.median(sigma[good])
         image, sigma, ignored = np.where(good, image, 0), np.where(good, sigma, typical), ~good
@@ -63,7 +72,23 @@ class Cutout:
             _check_lens_shows(mask, (image - np.median(image[~ignored])) / sigma, good & near, ignored)
         _check_noise(planes, np.where(ignored, np.nan, image), sigma)
         unit = 1.0 if 1e-6 < typical < 1e6 else 2.0 ** round(math.log2(typical))
-        return cls(image / unit, sigma / unit, ignored, _psf(planes, pixel_scale))
+        return cls(image / unit, sigma / unit, ignored, _psf(planes, pixel_scale), unit)
+
+
+def window_about(
+    lens_pixel: tuple[float, float], shape: tuple[int, int], pixel_scale: float, einstein_radius: float | None
+) -> Window | None:
+    """The part of an image of this `shape` that has the lens in its middle. None if the whole image will do."""
+    reach = max(_REACH_PIXELS, math.ceil(max(_REACH, 3 * (einstein_radius or 0)) / pixel_scale))
+    reach, (x, y), (height, width) = min(reach, MAX_IMAGE_SIZE // 2 - 1), lens_pixel, shape
+    if max(shape) <= 2 * reach + 1 and math.dist((x, y), ((width - 1) / 2, (height - 1) / 2)) * pixel_scale < _CENTRED:
+        return None
+
+    def span(middle: int, side: int) -> range:
+        half = min(reach, max(middle, side - 1 - middle))
+        return range(middle - half, middle + half + 1)
+
+    return span(round(y), height), span(round(x), width)
 
 
 def _excluded(mask: Plane) -> np.ndarray:
@@ -120,6 +145,7 @@ def _psf(planes: Planes, pixel_scale: float) -> Tensor:
     factor = oversampling(header, pixel_scale, str(psf))
     if factor is None:
         with suppress(InputError):  # Programs leave all manner of placeholder WCS on a PSF.
-            own, image = (pixel_scale_of(plane.header, "") for plane in (psf, planes.image))
+            own = pixel_scale_of(psf.header, "")
+            image = own and pixel_scale_of(planes.image.header, "")
             factor = image / own if own and image and 1 < image / own < 100 else None
     return resampled_psf(psf.pixels, factor or 1, str(psf))

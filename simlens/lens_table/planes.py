@@ -11,7 +11,7 @@ from astropy.io import fits
 
 from simlens.runtime import plane_names
 from simlens.runtime.errors import InputError
-from simlens.runtime.fits_images import image_names, read_image
+from simlens.runtime.fits_images import Window, image_names, read_image
 
 _UNCERTAINTY_TYPES = {"StdDevUncertainty": "sigma", "VarianceUncertainty": "variance", "InverseVariance": "weight"}
 """The values of UTYPE, with which astropy's CCDData says what its UNCERT plane holds."""
@@ -36,8 +36,18 @@ class Plane:
     def extension(self) -> str:
         return str(self.header.get("EXTNAME", ""))
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """In the file, of which `pixels` may be a part."""
+        return self.header["NAXIS2"], self.header["NAXIS1"]
+
     def __str__(self) -> str:
-        return f"{self.path}[{self.extension}]" if self.extension else str(self.path)
+        return plane_name(self.path, self.header)
+
+
+def plane_name(path: Path, header: fits.Header) -> str:
+    """For messages."""
+    return f"{path}[{header['EXTNAME']}]" if header.get("EXTNAME") else str(path)
 
 
 @dataclass(frozen=True)
@@ -53,10 +63,13 @@ class Planes:
     """The user's mask and the pipeline's flags, where there are any."""
 
     @classmethod
-    def read(cls, locations: Mapping[str, Location], noise_kind: str, use_flags: bool) -> Self:
-        """From the `locations` that a row gives, by column. Other planes are sought by name beside the image."""
+    def read(cls, locations: Mapping[str, Location], noise_kind: str, use_flags: bool, window: Window | None) -> Self:
+        """From the `locations` that a row gives, by column. Other planes are sought by name beside the image.
+
+        All but the PSF are cut to `window`, if there is one.
+        """
         main = locations["file"].path
-        image, in_main = Plane(*read_image(*locations["file"]), main), image_names(main)
+        image, in_main = Plane(*read_image(*locations["file"], window=window), main), image_names(main)
         # A file of several bands names its planes VIS_BGSUB, VIS_RMS and so on; one of several chips numbers them.
         band, chip = "".join(image.extension.upper().rpartition("_")[:2]), image.header.get("EXTVER")
 
@@ -66,7 +79,7 @@ class Planes:
             names = (prefix + name for prefix in (band, "") for name in usual)
             extension = extension or next((name for name in names if name in present), None)
             if extension is not None or path != main:
-                return Plane(*read_image(path, extension, chip), path)
+                return Plane(*read_image(path, extension, chip, None if column == "psf" else window), path)
             if required or column in locations:
                 raise InputError(
                     f"{main} has no {usual[0]} extension, only {', '.join(present)}. "
@@ -80,8 +93,8 @@ class Planes:
         assert noise is not None and psf is not None
         masks = tuple(filter(None, (mask, flags)))
         for plane in (noise, *masks):
-            if plane.pixels.shape != image.pixels.shape:
-                raise InputError(f"{plane} has shape {plane.pixels.shape}, but {image} has {image.pixels.shape}.")
+            if plane.shape != image.shape:
+                raise InputError(f"{plane} has shape {plane.shape}, but {image} has {image.shape}.")
         return cls(image, noise, noise_kind or _noise_kind(noise), psf, masks)
 
 

@@ -56,23 +56,39 @@ def pixel_scale_of(header: fits.Header, origin: str) -> float | None:
     return float(np.sqrt(longest * shortest))
 
 
-def sky_axes_of(header: fits.Header) -> np.ndarray | None:
-    """The matrix, of determinant ±1, from offsets in x and y to offsets east and north (ICRS) at the image's middle."""
+def sky_axes_of(header: fits.Header, pixel: tuple[float, float] | None = None) -> np.ndarray | None:
+    """The matrix, of determinant ±1, from offsets in x and y to offsets east and north, at `pixel` or the middle."""
     if not any(map(_SCALE.fullmatch, header)) or (wcs := _angular_wcs(header)) is None:
         return None
-    x, y = (header["NAXIS1"] - 1) / 2, (header["NAXIS2"] - 1) / 2
-    try:
-        points = wcs.pixel_to_world(x + np.array([0, 1, 0]), y + np.array([0, 0, 1])).icrs
-    except (ValueError, AttributeError):  # A frame that astropy cannot convert.
+    if (tangent := tangent_at(wcs, pixel or ((header["NAXIS1"] - 1) / 2, (header["NAXIS2"] - 1) / 2))) is None:
         return None
-    matrix = np.array([offset.arcsec for offset in points[0].spherical_offsets_to(points[1:])])
-    return matrix / np.sqrt(abs(np.linalg.det(matrix))) if np.isfinite(matrix).all() else None
+    return tangent[1] / np.sqrt(abs(np.linalg.det(tangent[1])))
+
+
+def tangent_at(wcs: "WCS", pixel: tuple[float, float]) -> tuple[np.ndarray, np.ndarray] | None:
+    """ICRS RA and Dec in degrees of a 0-based `pixel`, and the matrix from offsets there to arcsec east and north."""
+    x, y = pixel[0] + np.array([0, 1, 0]), pixel[1] + np.array([0, 0, 1])
+    if wcs.wcs.ctype[0].startswith("RA--") and wcs.wcs.radesys == "ICRS":  # The usual case needs no slow SkyCoord.
+        degrees = np.array(wcs.pixel_to_world_values(x, y))
+    else:
+        try:
+            points = wcs.pixel_to_world(x, y).icrs
+        except (ValueError, AttributeError):  # A frame that astropy cannot convert.
+            return None
+        degrees = np.array([points.ra.deg, points.dec.deg])
+    ra, dec = np.radians(degrees)
+    east = np.cos(dec[1:]) * np.sin(ra[1:] - ra[0])
+    north = np.sin(dec[1:]) * np.cos(dec[0]) - np.cos(dec[1:]) * np.sin(dec[0]) * np.cos(ra[1:] - ra[0])
+    matrix = 3600 * np.degrees([east, north])
+    return (degrees[:, 0], matrix) if np.isfinite(matrix).all() else None
 
 
 def _angular_wcs(header: fits.Header) -> "WCS | None":
     """The celestial WCS, or else the header's scale and rotation taken as offsets east and north."""
+    if wcs := celestial_wcs(header):
+        return wcs
     offsets = fits.Header({"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN"})
     offsets.extend(
         card for card in header.cards if _SCALE.fullmatch(card.keyword) or card.keyword[:5] in ("CUNIT", "CROTA")
     )
-    return celestial_wcs(header) or celestial_wcs(offsets)
+    return celestial_wcs(offsets)
