@@ -43,7 +43,8 @@ SLACS = {
         "read_noise": 9,
         "psf": stated_psf().tolist(),
     },
-    "troubles": {"shallow": 10 / 24, "noise_scatter": (0.66, 0.70), "cosmic_rays": 0},
+    # These PSFs allow for the resampling, so they are nearer to the truth than plain Tiny Tim models are.
+    "troubles": {"shallow": 10 / 24, "psf_size": (0, 0.2), "noise_scatter": (0.66, 0.70), "cosmic_rays": 0},
     # These are assumed, as only a lens model could tell them.
     "population": {
         "model": "wide",
@@ -130,7 +131,7 @@ def fitted_galaxy(observation, free_index=True):
 
 def measured(observation, einstein_radius):
     """What one image shows without a lens model, and its residual from a Sérsic galaxy in units of the noise."""
-    noise, usable = observation.noise[0].numpy(), ~observation.mask[0].numpy() & (observation.noise[0] < 1e3).numpy()
+    noise, usable = observation.noise[0].numpy(), ~observation.mask[0].numpy()
     residual = fitted_galaxy(observation)[2]
     radius = np.hypot(*np.indices(noise.shape) - (len(noise) - 1) / 2) * float(observation.pixel_scale)
     # Masked pixels hold no data, so their light is taken to be the fitted galaxy's.

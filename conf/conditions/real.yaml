@@ -17,7 +17,7 @@ troubles:
   satellites: 0.1
   knots: 0.15
   neighbours: 0.03
-  psf_size: [0.0, 0.2]
+  psf_size: [0.0, 0.3]
   psf_ellipticity: 0.04
   noise_scatter: [0.6, 0.8]
   sky_level: 1.0

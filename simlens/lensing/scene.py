@@ -131,9 +131,8 @@ class Source(Batch):
         if not ((radius > 0) & (index >= 0) & (index < len(library))).all():
             raise InputError(f"A source needs half_light_radius > 0 and 0 ≤ galaxy < {len(library)}.")
         index = index.long()
-        return cls(
-            library.stamps.index_select(0, index), index, radius / library.half_light_radius[index], radius, *placement
-        )
+        stamp, scale = library.stamps.index_select(0, index), radius / library.half_light_radius[index]
+        return cls(stamp, index, scale, radius, *placement)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,8 @@ class LensLight(Batch):
     @classmethod
     def of(cls, flux: Value, half_light_radius: Value) -> Self:
         """Lens galaxies from a `flux` in e⁻/s and a `half_light_radius` in arcsec, as numbers or arrays."""
-        return cls(*_columns(flux, half_light_radius))
+        fluxes, radii = _columns(flux, half_light_radius)
+        return cls(fluxes, radii)
 
 
 @dataclass(frozen=True)

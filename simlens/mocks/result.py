@@ -159,6 +159,12 @@ class Mocks(Result, Batch):
             "n_field_haloes": scene.field_haloes.count.numpy() if scene.field_haloes else np.zeros(len(self), int),
             "heaviest_subhalo": mass.max(1, initial=0),
         }
+        if scene.light is not None and scene.light.components is not None:
+            columns["disc_share"] = scene.light.components.flux[:, 1].numpy()
+        if scene.lens.satellite is not None:
+            columns["has_satellite"] = scene.lens.satellite.einstein_radius.numpy() > 0
+        if scene.flaws is not None:
+            columns |= {"depth": scene.flaws.depth.numpy(), "has_cosmic_rays": scene.flaws.cosmic_ray_seed.numpy() > 0}
         return Table(columns, units={"einstein_radius": "arcsec", "heaviest_subhalo": "solMass"})
 
     def plot(self, most: int = 8) -> Figure:

@@ -80,7 +80,7 @@ class Troubles:
 
     def changed(self) -> list[str]:
         """The keys that are on."""
-        return [key for key, field in self.__dataclass_fields__.items() if getattr(self, key) != field.default]  # type: ignore[attr-defined]
+        return [key for key, field in self.__dataclass_fields__.items() if getattr(self, key) != field.default]
 
 
 def with_troubles(scene: Scene, troubles: Troubles, camera: Instrument, randoms: Callable[[int], Randoms]) -> Scene:
