@@ -9,6 +9,9 @@ from detector.imaging.detector import ImagingDetector as ImagingDetector
 from detector.imaging.result import ImageAnalysis as ImageAnalysis
 from detector.imaging.survey import ImagingResult as ImagingResult
 from detector.imaging.survey import gravitational_imaging as gravitational_imaging
+from detector.modelling.band import BandModel as BandModel
+from detector.modelling.result import LensModel as LensModel
+from detector.modelling.survey import LensModels as LensModels
 from detector.neural.detector import NeuralDetector as NeuralDetector
 from detector.neural.train import train as train
 from detector.score_detector import ScoreDetector as ScoreDetector
