@@ -18,6 +18,7 @@ from submitit.core.utils import UncompletedJobError
 
 from inference.forecast import forecast
 from simlens import Catalogue, load_library
+from simlens.commands import mock
 from simlens.runtime.settings import parse
 from simlens.runtime.tables import read_table
 
@@ -177,3 +178,8 @@ def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path, monkeypa
     assert simlens("posterior", f"sensitivity={maps}", f"detections={found}")
     with pytest.raises(SystemExit, match="different detectors or thresholds"):
         simlens("posterior", f"sensitivity={maps}", f"detections={looser}")
+
+
+def test_real_conditions_mean_the_same_in_python(simlens):
+    (path,) = simlens("mock", "n=1", "size=32", "conditions=real", "troubles.knots=0", "lens_light=subtracted")
+    assert Path(path) == mock(n=1, size=32, conditions="real", troubles={"knots": 0}, lens_light="subtracted")

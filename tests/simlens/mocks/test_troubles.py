@@ -153,3 +153,10 @@ def test_cosmic_rays_strike_about_one_per_cent_of_pixels():
     assert 0.007 < (electrons > 40).mean() < 0.018 and electrons.min() == 0
     assert np.array_equal(electrons, struck_pixels(1, 200, 300))
     assert not np.array_equal(electrons, struck_pixels(2, 200, 300))
+
+
+def test_troubles_change_no_halo(troubled):
+    scene = MockGenerator(device="cpu", size=96)(5).scene
+    for part in ("subhaloes", "field_haloes"):
+        for name in ("mass", "x", "y"):
+            assert torch.equal(*(getattr(getattr(one, part), name) for one in (scene, troubled.scene)))
