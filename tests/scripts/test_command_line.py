@@ -182,4 +182,5 @@ def test_the_stages_alone_agree_with_the_whole_chain(simlens, tmp_path, monkeypa
 
 def test_real_conditions_mean_the_same_in_python(simlens):
     (path,) = simlens("mock", "n=1", "size=32", "conditions=real", "troubles.knots=0", "lens_light=subtracted")
-    assert Path(path) == mock(n=1, size=32, conditions="real", troubles={"knots": 0}, lens_light="subtracted")
+    keys = {"conditions": "real", "troubles": {"knots": 0}, "lens_light": "subtracted"}
+    assert Catalogue(path).config == Catalogue(mock(n=1, size=32, **keys)).config
