@@ -17,6 +17,8 @@ MEASURES = (
     *("magnification", "chi_squared_per_cell"),
 )
 """The properties of a band that the table gives."""
+_SAMPLES, _RINGS = 200, 20
+"""To measure a source's size: the samples that a coarse grid is split into along each side, and the rings to each."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -93,15 +95,15 @@ class BandModel(BandFit):
     @property
     def source_half_light_radius(self) -> float:
         """Arcsec, unlensed: of the circle about the source's bright part that holds half its flux."""
-        flux = np.kron(self.source.astype(float), np.ones((3, 3)))  # A source may span only a few pixels.
+        parts = max(1, _SAMPLES // len(self.source))
+        flux = self.source.astype(float).repeat(parts, 0).repeat(parts, 1)
         if not flux.sum() > 0:
             return math.nan
-        places, bright = np.indices(flux.shape), np.where(flux > 0.1 * flux.max(), flux, 0)
-        middle = (places * bright).sum((1, 2), keepdims=True) / bright.sum()
-        radius = np.hypot(*(places - middle)).ravel()
-        order = radius.argsort()
-        reached = flux.ravel()[order].cumsum() >= flux.sum() / 2
-        return float(radius[order[reached.argmax()]]) * self.source_pixel_scale / 3
+        axis, bright = np.arange(len(flux)), np.where(flux > 0.1 * flux.max(), flux, 0)
+        x, y = (axis - bright.sum(along) @ axis / bright.sum() for along in (0, 1))
+        rings = (_RINGS * np.sqrt(x**2 + y[:, None] ** 2)).astype(int)
+        reached = np.bincount(rings.ravel(), flux.ravel()).cumsum() >= flux.sum() / 2
+        return float(reached.argmax() + 0.5) / _RINGS / parts * self.source_pixel_scale
 
     @property
     def source_to_frame(self) -> np.ndarray:

@@ -71,7 +71,7 @@ def _remainder(mass: MassFit, bands: Sequence[BandModel]) -> dict[str, np.ndarra
 
 
 def _light(band: BandModel) -> dict[str, Any]:
-    source = {"image": band.source.astype(float) / band.source_pixel_scale**2, "amp": 1.0, "phi_G": 0.0}
+    source = {"image": band.source / float(band.source_pixel_scale) ** 2, "amp": 1.0, "phi_G": 0.0}
     source |= {"scale": band.source_pixel_scale, **_centre(*band.source_centre)}
     # lenstronomy supersamples only square images, so masked pixels make up the shorter side.
     padding = [(0, max(band.data.shape) - side) for side in band.data.shape]
