@@ -39,13 +39,13 @@ def significance(mock, instrument, places, masses, levels):
     """[levels of multipole, masses, N] for a batch of one, at `places` [N, 2] in Einstein radii from the lens."""
     pixels, truth = Pixels.of(mock.observation), macro.as_parameters(mock.scene.lens, instrument.pixel_scale)
     fit = fit_smooth(pixels, Estimate.starting(truth, 0), STAGES, 0)
-    cells, truth = fit.cells, Estimate.starting(truth, 1)
+    cells, truth = fit.lensed.cells, Estimate.starting(truth, 1)
     fit = replace(fit, estimate=truth, gradient=true_gradient(mock, instrument, cells))
     landing, slopes = macro.linearised(truth.parameters, cells.x, cells.y)
     moves = torch.cat([slopes, macro.multipole_moves(truth.parameters, cells.x, cells.y)], 1)
-    offset = landing - (landing * fit.grid.share[:, None]).sum(2, keepdim=True)
-    affine = functional.pad(offset, [0, 0, 0, 1], value=float(fit.grid.radius))
-    free = 3 * (affine[:, :, None] * fit.gradient[:, None]).flatten(1, 2)
+    offset = landing - (landing * fit.lensed.placed.share[:, None]).sum(2, keepdim=True)
+    affine = functional.pad(offset, [0, 0, 0, 1], value=float(fit.lensed.placed.radius))
+    free = 3 * (affine[:, :, None] * fit.lensed.gradient[:, None]).flatten(1, 2)
 
     haloes = AngularHaloes.of(Subhaloes.of(masses, 0, 0), mock.scene.geometry).to("cpu", torch.float32)
     radius = float(mock.scene.lens.einstein_radius)
@@ -54,8 +54,8 @@ def significance(mock, instrument, places, masses, levels):
     results = []
     for level in levels:
         width = macro.prior(pixels.pixel_scale, level)[1]
-        lens = (moves[:, : width.shape[1]] * fit.gradient[:, None]).sum(2) * width[..., None]
+        lens = (moves[:, : width.shape[1]] * fit.lensed.gradient[:, None]).sum(2) * width[..., None]
         responses = torch.cat([lens, free], 1) @ cells.blur
-        projection = Projection.of(fit.inversion, cells.data, responses, torch.zeros(responses.shape[:2]))
+        projection = Projection.of(fit.lensed.inversion, cells.data, responses, torch.zeros(responses.shape[:2]))
         results.append(projection.test(shapes)[1].view(len(masses), -1) * strengths[:, None])
     return torch.stack(results)

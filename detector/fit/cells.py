@@ -25,7 +25,7 @@ class Pyramid:
     The ring of `radius` about (x, y) is preferred: where it is dark, it rules out models that light it.
     """
 
-    def __init__(self, pixels: Pixels, x: Tensor, y: Tensor, radius: Tensor) -> None:
+    def __init__(self, pixels: Pixels, x: Tensor, y: Tensor, radius: Tensor, farthest: float = _FARTHEST) -> None:
         planes = [pixels.weight, pixels.weight * pixels.image]
         if pixels.galaxy is not None:
             planes.append(pixels.weight * pixels.galaxy)
@@ -36,7 +36,7 @@ class Pyramid:
         distance = ((across - x[:, None, None]) ** 2 + (up[:, None] - y[:, None, None]) ** 2).sqrt() / radius[
             :, None, None
         ]
-        priority = significance * (4 * (_FARTHEST - distance)).clamp(0, 1) + 2.5 / (1 + (4 * distance - 4) ** 2)
+        priority = significance * (4 * (farthest - distance)).clamp(0, 1) + 2.5 / (1 + (4 * distance - 4) ** 2)
         merits = torch.stack([priority, brightness * (significance - 2).clamp(0, 1)])
         self.pixels, self.nearby = pixels, functional.max_pool2d(priority, 4, 2, 1)
         self._means, self._merits = (

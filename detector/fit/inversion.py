@@ -4,6 +4,7 @@ Data and prior are stacked into one least-squares problem, A s ≈ (d, 0) with A
 below have that length: the P whitened data, then the E rows of the prior.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,7 +24,8 @@ def node_images(lensing: Tensor, blur: Tensor) -> Tensor:
     batch, nodes, cells = lensing.shape
     entry = lensing.flatten().nonzero()[:, 0]
     starts = torch.searchsorted(entry, torch.arange(batch * nodes) * cells)
-    rows = entry // (nodes * cells) * cells + entry % cells
+    blur = blur[:1] if blur.stride(0) == 0 else blur  # Starts on one image share it.
+    rows = entry // (nodes * cells) % len(blur) * cells + entry % cells
     weights = lensing.flatten()[entry]
     summed = functional.embedding_bag(rows, blur.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
     return summed.view(batch, nodes, -1)
@@ -100,7 +102,35 @@ class Inversion:
             [data - sources @ self.images, -penalty if prior_rows is None else prior_rows - penalty], 2
         )
 
+    @property
+    def cells(self) -> int:
+        return self.images.shape[2]
+
+    def variances(self) -> Tensor:
+        """[B, nodes] of the posterior."""
+        unit = torch.eye(self.factor.shape[1], device=self.factor.device)
+        return torch.linalg.solve_triangular(self.factor, unit, upper=False).square().sum(1)
+
     def log_occam_factor(self) -> Tensor:
         """[B] the log evidence, less −χ²/2 and the noise's normalisation: ½ ln(det DᵀD / det AᵀA)."""
-        alone = self.prior.factorised(torch.zeros_like(self.gram))[0]
-        return (alone.diagonal(dim1=1, dim2=2) / self.factor.diagonal(dim1=1, dim2=2)).log().sum(1)
+        alone = self.prior.coefficient[:, 0]
+        if len(self.prior.index) > 1:
+            alone = self.prior.factorised(torch.zeros_like(self.gram))[0].diagonal(dim1=1, dim2=2)
+        return (alone / self.factor.diagonal(dim1=1, dim2=2)).log().sum(1)
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Inversions that share no unknown, as one. Stacked vectors hold all their data, and then all their prior rows."""
+
+    parts: Sequence[Inversion]
+
+    @property
+    def cells(self) -> int:
+        return sum(part.cells for part in self.parts)
+
+    def solve(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        pieces = data.split([part.cells for part in self.parts], 2)
+        sources, residuals = zip(*map(Inversion.solve, self.parts, pieces), strict=True)
+        ends = [rows.tensor_split([part.cells], 2) for part, rows in zip(self.parts, residuals, strict=True)]
+        return torch.cat(sources, 2), torch.cat([end[side] for side in (0, 1) for end in ends], 2)

@@ -31,7 +31,7 @@ class Frame:
 
     @classmethod
     def of(cls, fit: SmoothFit) -> Self:
-        offset = torch.stack([fit.cells.x, fit.cells.y], 1) - fit.lens.centre[..., None]
+        offset = torch.stack([fit.lensed.cells.x, fit.lensed.cells.y], 1) - fit.lens.centre[..., None]
         coordinate = offset / (SPACING * fit.lens.einstein_radius[:, None, None]) + (SIZE - 1) / 2
         low = coordinate.floor()
         node = torch.stack([low, low + 1], 2)
@@ -54,10 +54,10 @@ def matched_filter(fit: SmoothFit, frame: Frame, scales: tuple[float, ...], prob
     Reach is the significance that a halo of M_max = π Σ_crit θ_E² would have, were the response linear. Both have a
     relative error of 1 / sqrt(2 `probes`), which varies slowly over a map.
     """
-    residuals = torch.cat([fit.residual[:, None], fit.loose.noise_residuals(probes)], 1)
-    pulls = (residuals @ fit.cells.blur.mT)[:, :, None] * (fit.gradient * fit.lens.einstein_radius[:, None, None])[
-        :, None
-    ]
+    residuals = torch.cat([fit.residual[:, None], fit.solution.loose.noise_residuals(probes)], 1)
+    pulls = (residuals @ fit.lensed.cells.blur.mT)[:, :, None] * (
+        fit.lensed.gradient * fit.lens.einstein_radius[:, None, None]
+    )[:, None]
     spectra = torch.fft.rfft2(frame.spread(pulls.flatten(1, 2)), (_PERIOD, _PERIOD)).unflatten(1, (-1, 2))
     significance, reach = [], []
     for kernel in _kernels(scales, pulls.device):
@@ -71,10 +71,10 @@ def matched_filter(fit: SmoothFit, frame: Frame, scales: tuple[float, ...], prob
 def templates(fit: SmoothFit, places: Tensor, scales: Tensor) -> Tensor:
     """[B, T, P] data from haloes at `places` [B, T, 2] with `scales` [T], in the units of the maps."""
     radius = fit.lens.einstein_radius[:, None, None]
-    cells = (torch.stack([fit.cells.x, fit.cells.y], 1) - fit.lens.centre[..., None]) / radius
+    cells = (torch.stack([fit.lensed.cells.x, fit.lensed.cells.y], 1) - fit.lens.centre[..., None]) / radius
     offset = places[..., None] - cells[:, None]
     pull = _pull(offset.square().sum(2), scales[:, None])
-    return (radius * pull * (offset * fit.gradient[:, None]).sum(2)) @ fit.cells.blur
+    return (radius * pull * (offset * fit.lensed.gradient[:, None]).sum(2)) @ fit.lensed.cells.blur
 
 
 def _pull(squared_distance: Tensor, scale: Tensor) -> Tensor:

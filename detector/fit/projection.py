@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detector.fit.inversion import Inversion
+from detector.fit.inversion import Inversion, SideBySide
 
 
 @dataclass(frozen=True)
 class Projection:
     """A Gauss–Newton step in K directions, each in units of its prior's width."""
 
-    inversion: Inversion
+    inversion: Inversion | SideBySide
     directions: Tensor
     """[B, K, P + E] what each does that no source can undo."""
     curvature: Tensor
@@ -29,7 +29,7 @@ class Projection:
     """[B, P + E] stacked, after it."""
 
     @classmethod
-    def of(cls, inversion: Inversion, data: Tensor, responses: Tensor, offset: Tensor) -> Self:
+    def of(cls, inversion: Inversion | SideBySide, data: Tensor, responses: Tensor, offset: Tensor) -> Self:
         """For `data` [B, P], its `responses` [B, K, P] to each direction, and the `offset` from the prior's mean."""
         left = inversion.solve(torch.cat([data[:, None], responses], 1))[1]
         wide = left.double()
@@ -41,10 +41,10 @@ class Projection:
         return cls(inversion, left[:, 1:], curvature, covariance, pull[..., 0], change[..., 0], residual)
 
     def damped(self, damping: Tensor, count: int) -> Callable[[Tensor], Tensor]:
-        """From a pull [B, K] to the step in the first `count` directions, whose curvature gains `damping` [B]."""
+        """From a pull [B, K] to the step, when the curvature of the first `count` directions gains `damping` [B]."""
         curvature = self.curvature.clone()
         curvature.diagonal(dim1=1, dim2=2)[:, :count] += damping[:, None]
-        inverse = torch.linalg.inv_ex(curvature).inverse[:, :count]
+        inverse = torch.linalg.inv_ex(curvature).inverse
         return lambda pull: (inverse @ pull.double()[..., None])[..., 0].to(self.change.dtype)
 
     def distance(self, count: int) -> Tensor:
@@ -54,7 +54,8 @@ class Projection:
 
     def noise_residuals(self, count: int) -> Tensor:
         """[B, count, P]: the residuals that fixed draws of noise and source structure would leave."""
-        (batch, directions, length), cells = self.directions.shape, self.inversion.images.shape[2]
+        assert isinstance(self.inversion, Inversion)
+        (batch, directions, length), cells = self.directions.shape, self.inversion.cells
         draws = fixed_normal(count, length + directions, self.residual.device).expand(batch, -1, -1)
         left = self.inversion.solve(draws[..., :cells], draws[..., cells:length])[1]
         absorbed = (left @ self.directions.mT + draws[..., length:]).double() @ self.covariance

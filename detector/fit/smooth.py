@@ -1,6 +1,6 @@
-"""The blind smooth fit: Gauss–Newton steps on the lens, with the source solved for linearly at each."""
+"""The quick fit of many images or starts at once: a fixed number of steps, on a coarse grid for the source."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -11,15 +11,15 @@ from torch.nn import functional
 
 from detector.fit import macro
 from detector.fit.cells import Cells, Pyramid
-from detector.fit.inversion import Inversion, node_images
-from detector.fit.projection import Projection, fixed_normal
-from detector.fit.source_grid import SourceGrid
+from detector.fit.mass import MassModel
+from detector.fit.projection import fixed_normal
+from detector.fit.solution import AFFINE, Layer, Lensed, Solution
+from detector.fit.source_grid import GridBasis
 from detector.prepare.pixels import Pixels
 from simlens.runtime.batch import Batch
 from simlens.runtime.settings import Count, settings
 
 _STRENGTH_PROBES = 3
-_AFFINE = 6
 _DAMPING = 0.15
 """Of a step, per unit of χ² beyond the noise's."""
 
@@ -33,11 +33,7 @@ class Stage:
     source_size: Annotated[int, Field(ge=4, le=64)]
     steps: Count
     loosening: Annotated[float, Field(gt=0, le=1)]
-    """The factor on the source's regularisation when the lens is judged.
-
-    No galaxy is a draw from the prior. At full strength the prior favours any lens that smooths the galaxy's core,
-    which looks like a subhalo. Loosened, it leaves only the disagreement between the lensed images.
-    """
+    """See `Solution.loosening`."""
 
 
 @dataclass(frozen=True)
@@ -63,22 +59,10 @@ class Estimate(Batch):
 class SmoothFit:
     """A batch of fits, linearised about the last lens tried."""
 
-    cells: Cells
-    grid: SourceGrid
+    solution: Solution
+    """At that lens."""
     estimate: Estimate
     """After the last step."""
-    inversion: Inversion
-    """With the regularisation that the evidence prefers."""
-    loose: Projection
-    """With the loosened one."""
-    model: Tensor
-    """[B, P] lensed light, in the units of `cells.data`."""
-    gradient: Tensor
-    """[B, 2, P] of the source, at each cell."""
-    responses: Tensor
-    """[B, K + 6, P] of the data to the lens's parameters, and to moving or stretching the source as a whole."""
-    offset: Tensor
-    """[B, K + 6] of the last lens tried from the prior's mean."""
 
     @property
     def parameters(self) -> Tensor:
@@ -89,94 +73,48 @@ class SmoothFit:
         return self.estimate.lens
 
     @property
+    def lensed(self) -> Lensed:
+        return self.solution.lensed[0]
+
+    @property
     def residual(self) -> Tensor:
         """[B, P] in σ."""
-        return self.loose.residual[:, : self.model.shape[1]]
-
-    def tight(self) -> Projection:
-        """The counterpart of `loose` under `inversion`."""
-        return Projection.of(self.inversion, self.cells.data, self.responses, self.offset)
+        return self.solution.loose.residual[:, : self.solution.data.shape[1]]
 
     def log_evidence(self) -> Tensor:
-        """[B] up to a constant that depends on the cells alone."""
-        tight = self.tight()
-        misfit = tight.residual.square().sum(1) + (self.offset + tight.change).square().sum(1)
-        return self.inversion.log_occam_factor() - misfit / 2
+        """[B] after the step, up to a constant that depends on the cells alone."""
+        tight = self.solution.tight
+        offset = functional.pad(self.solution.offset, [0, AFFINE]) + tight.change
+        return self.lensed.inversion.log_occam_factor() - (tight.residual.square().sum(1) + offset.square().sum(1)) / 2
 
 
 def fit_smooth(
-    pixels: Pixels,
-    start: Estimate,
-    stages: Sequence[Stage],
-    multipoles: float,
-    ring: Tensor | None = None,
-    moves: Callable[[Tensor, Tensor], Tensor] | None = None,
-    freedom: Tensor | float = 1.0,
+    pixels: Pixels, start: Estimate, stages: Sequence[Stage], multipoles: float, ring: Tensor | None = None
 ) -> SmoothFit:
-    """Refine `start`, allowing multipoles of up to `multipoles`. The cells follow the lenses `ring`, or `start`.
-
-    In place of multipoles, `moves` may give how rays [B, P] move per unit of K other parameters, [B, K, 2, P].
-    `freedom` is a factor on the widths of the smooth lens's prior.
-    """
-    mean, width = macro.prior(pixels.pixel_scale, multipoles, pixels.centre)
-    others = [0, start.parameters.shape[1] - mean.shape[1]]
-    mean, width = functional.pad(mean, others), functional.pad(width * freedom, others, value=1)
+    """Refine `start`, allowing multipoles of up to `multipoles`. The cells follow the lenses `ring`, or `start`."""
+    mass = MassModel(*macro.prior(pixels.pixel_scale, multipoles, pixels.centre), waves=6 if multipoles else 0)
     followed, estimate = start.lens if ring is None else macro.LensParameters(ring), start
     x, y = followed.centre.unbind(1)
     pyramid = Pyramid(pixels, x, y, followed.einstein_radius)
     for stage in stages:
-        cells = Cells.choose(pyramid, stage.cells)
-        waves = moves(cells.x, cells.y) if moves else macro.multipole_moves(estimate.parameters, cells.x, cells.y)
-        for _ in range(stage.steps):
-            fit = _step(cells, stage, estimate, waves, mean, width)
-            estimate = fit.estimate
+        fit = descended(Cells.choose(pyramid, stage.cells), mass, estimate, stage)
+        estimate = fit.estimate
     return fit
 
 
-def _step(cells: Cells, stage: Stage, estimate: Estimate, waves: Tensor, mean: Tensor, width: Tensor) -> SmoothFit:
-    parameters, (batch, count) = estimate.parameters, cells.data.shape
-    rays = macro.trace(parameters, *cells.rays()) + (parameters[:, macro.EXTRA, None, None] * waves).sum(1)[:, :, None]
-    grid = SourceGrid.under(rays, cells, stage.source_size)
-    prior, extra = grid.prior(cells, estimate.strength), cells.galaxy_errors.shape[1]
-    images = node_images(grid.lensing, cells.blur)
-    inversion = Inversion(torch.cat([images, cells.galaxy_errors], 1) if extra else images, prior.extended(extra))
-    probes = fixed_normal(_STRENGTH_PROBES, count, rays.device)
-    sources, residuals = inversion.solve(torch.cat([cells.data[:, None], probes.expand(batch, -1, -1)], 1))
-    source = sources[:, 0, : prior.nodes]
-
-    # MacKay's update: the evidence peaks where the prior's χ² equals the number of well-measured modes.
-    measured = (probes * (probes - residuals[:, 1:, :count])).sum(2).mean(1).clamp(min=3)
-    strength = estimate.strength * (measured / residuals[:, 0, count:].square().sum(1)).clamp(0.1, 4)
-
-    # The grid follows the source, so shifting or stretching the source plane as a whole must cost nothing.
-    gradient = grid.gradient(source)
-    landing, slopes = macro.linearised(parameters, cells.x, cells.y)
-    moves = macro.relative(torch.cat([slopes, waves], 1), grid.offset, grid.share) * width[..., None, None]
-    affine = torch.cat([grid.offset, grid.radius[:, None, None].expand(-1, 1, count)], 1)
-    changes = torch.cat(
-        [(moves * gradient[:, None]).sum(2), 3 * (affine[:, :, None] * gradient[:, None]).flatten(1, 2)], 1
-    )
-    responses, offset = changes @ cells.blur, functional.pad((parameters - mean) / width, [0, _AFFINE])
-
-    judge = inversion if stage.loosening == 1 else inversion.under(prior.scaled(stage.loosening).extended(extra))
-    loose = Projection.of(judge, cells.data, responses, offset)
-    # Damped by the misfit, so that a crude model of a bright lens does not drag it along a degeneracy.
-    excess = (residuals[:, 0].square().sum(1) - count).clamp(min=0)
-    change_for = loose.damped(_DAMPING * excess, parameters.shape[1])
-    step = width * _limited(change_for(loose.pull))
-
-    # The valley of good lenses is curved, and a compact source leaves it at once. So the step bends to follow it.
-    arrival = macro.trace(parameters + step, cells.x[:, None], cells.y[:, None], macro.FEW_TERMS)[:, :, 0]
-    drift = arrival - landing - (step[:, macro.MAIN, None, None] * slopes).sum(1)
-    drift = macro.relative(drift[:, None], grid.offset, grid.share)
-    bend = change_for(((drift * gradient[:, None]).sum(2) @ cells.blur @ loose.directions[..., :count].mT)[:, 0])
-    parameters = parameters + step - width * _limited(bend)
-    estimate = Estimate(parameters, strength.clamp(0.2, 3000))
-    return SmoothFit(
-        cells, grid, estimate, inversion, loose, (source[:, None] @ images)[:, 0], gradient, responses, offset
-    )
-
-
-def _limited(step: Tensor) -> Tensor:
-    """No parameter moves by more than its prior's width."""
-    return step / step.abs().amax(1, keepdim=True).clamp(min=1)
+def descended(cells: Cells, mass: MassModel, estimate: Estimate, stage: Stage) -> SmoothFit:
+    """After the steps of `stage`. None is checked, so that a whole batch takes them together."""
+    waves, (batch, count) = mass.wave_moves(estimate.parameters, cells.x, cells.y), cells.data.shape
+    probes = fixed_normal(_STRENGTH_PROBES, count, cells.data.device)
+    for _ in range(stage.steps):
+        layer = Layer(cells, waves, GridBasis(stage.source_size, estimate.strength))
+        solution = Solution((layer,), mass, estimate.parameters, stage.loosening)
+        lensed = solution.lensed[0]
+        # MacKay's update: the evidence peaks where the prior's χ² equals the number of well-measured modes.
+        left = lensed.inversion.solve(probes.expand(batch, -1, -1))[1][..., :count]
+        measured = (probes * (probes - left)).sum(2).mean(1).clamp(min=3)
+        strength = estimate.strength * (measured / lensed.solved[1][:, count:].square().sum(1)).clamp(0.1, 4)
+        # Damped by the misfit, so that a crude model of a bright lens does not drag it along a degeneracy.
+        stepped = solution.stepped(_DAMPING * (solution.chi_squared - count).clamp(min=0))
+        estimate = Estimate(stepped.parameters, strength.clamp(0.2, 3000))
+    return SmoothFit(solution, estimate)

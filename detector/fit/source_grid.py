@@ -83,6 +83,21 @@ class SourceGrid:
         return Prior(index, stencil * scale[:, None], self.size**2)
 
 
+@dataclass(frozen=True)
+class GridBasis:
+    """A `SourceGrid` that is laid afresh under every lens."""
+
+    size: int
+    strength: Tensor
+
+    def under(self, rays: Tensor, cells: Cells) -> tuple[SourceGrid, Prior]:
+        grid = SourceGrid.under(rays, cells, self.size)
+        return grid, grid.prior(cells, self.strength)
+
+    def moved(self, placed: object, affine: Tensor) -> Self:
+        return self
+
+
 def _stretch(size: int) -> float:
     return (size + 1) / 2 / math.asinh(_EDGE / _CORE)
 

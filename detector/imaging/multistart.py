@@ -6,6 +6,7 @@ The evidence of a compact source has narrow valleys and many false minima, so no
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.fit import macro
-from detector.fit.smooth import Estimate, Stage, fit_smooth
+from detector.fit.cells import Cells, Pyramid
+from detector.fit.mass import MassModel
+from detector.fit.smooth import Estimate, Stage, descended
 from detector.imaging.cutout import Cutout
 from detector.imaging.evidence import Solution
 
@@ -28,6 +31,14 @@ _LOG_MASS, _PLACES, _APART = 9.7, 16, 0.25
 
 Moves = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From the numbers of B starts and their rays' x and y, further moves [B, K, 2, P] with unit priors."""
+
+
+@dataclass(frozen=True)
+class _Moved(MassModel):
+    moves: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def wave_moves(self, parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return self.moves(x, y) if self.moves else super().wave_moves(parameters, x, y)
 
 
 def smooth_multistart(cutout: Cutout) -> Tensor:
@@ -95,7 +106,14 @@ def _best_starts(cutout: Cutout, starts: Tensor, moves: Moves | None, freedom: T
         results = []
         for some in torch.arange(len(starts_left), device=starts.device).split(_BATCH):
             pixels, extra = cutout.pixels[[0] * len(some)], moves and partial(moves, starts_left[some])
-            fit = fit_smooth(pixels, estimate[some], [stage], 0, ring.expand(len(some), -1), extra, freedom)
+            mean, width = macro.prior(pixels.pixel_scale, 0, pixels.centre)
+            others = [0, starts.shape[1] - macro.COUNT]
+            mass = _Moved(
+                functional.pad(mean, others), functional.pad(width * freedom, others, value=1), others[1], moves=extra
+            )
+            rings = macro.LensParameters(ring.expand(len(some), -1))
+            cells = Cells.choose(Pyramid(pixels, *rings.centre.unbind(1), rings.einstein_radius), stage.cells)
+            fit = descended(cells, mass, estimate[some], stage)
             results.append((fit.log_evidence(), fit.estimate))
         evidence, estimate = torch.cat([one for one, _ in results]), Estimate.join([one for _, one in results])
         usable = evidence.isfinite() & estimate.parameters.isfinite().all(1)

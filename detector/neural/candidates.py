@@ -24,7 +24,7 @@ def plot_candidates(candidates: Sequence[tuple[str, Pixels, SmoothFit]]) -> Figu
     for panels, (title, pixels, fit) in zip(
         figure.subplots(len(candidates), 4, squeeze=False), candidates, strict=True
     ):
-        cells, scale = fit.cells, float(pixels.pixel_scale)
+        cells, scale = fit.lensed.cells, float(pixels.pixel_scale)
         significance = matched_filter(fit, Frame.of(fit), SCALES, 128)[0][0].amax(0).cpu()
         (x, y), reach = (
             (fit.lens.centre[0] * scale).tolist(),
@@ -32,7 +32,7 @@ def plot_candidates(candidates: Sequence[tuple[str, Pixels, SmoothFit]]) -> Figu
         )
         edges = [float(axis[end] + pad) * scale for axis in (pixels.x, pixels.y) for end, pad in ((0, -0.5), (-1, 0.5))]
         box = x - reach, x + reach, y - reach, y + reach
-        model = _painted(pixels, cells, fit.model / (cells.root_weight + 1e-9))
+        model = _painted(pixels, cells, fit.lensed.model / (cells.root_weight + 1e-9))
         residual = _painted(pixels, cells, fit.residual)
         light = {"cmap": "magma", "vmin": -2, "vmax": np.nanmax(model), "extent": edges}
         pictures = {

@@ -54,7 +54,7 @@ class Features(Batch):
 
     @classmethod
     def of(cls, pixels: Pixels, fit: SmoothFit, probes: int) -> Self:
-        frame, cells, tight, residual = Frame.of(fit), fit.cells, fit.tight(), fit.residual
+        frame, cells, tight, residual = Frame.of(fit), fit.lensed.cells, fit.solution.tight, fit.residual
         count, radius = residual.shape[1], fit.lens.einstein_radius
         significance, reach = matched_filter(fit, frame, SCALES, probes)
 
@@ -62,22 +62,22 @@ class Features(Batch):
         best = _log_odds(significance, reach).flatten(2).argmax(2, keepdim=True)
         places = (torch.cat([best % SIZE, best // SIZE], 2) - (SIZE - 1) / 2) * SPACING
         shapes = templates(fit, places, constant(SCALES, places))
-        (loose_peaks, loose_reach), (tight_peaks, tight_reach) = fit.loose.test(shapes), tight.test(shapes)
+        (loose_peaks, loose_reach), (tight_peaks, tight_reach) = fit.solution.loose.test(shapes), tight.test(shapes)
         level = (loose_reach / reach.flatten(2).gather(2, best)[..., 0]).clamp(0.6, 1.5)[..., None, None]
         significance, reach = significance / level, reach * level
         by_size = _log_odds(significance, reach).logsumexp((2, 3))
         log_odds = by_size.logsumexp(1) - math.log(len(SCALES) * SIZE**2)
         place = places.gather(1, by_size.argmax(1)[:, None, None].expand(-1, 1, 2))[:, 0]
 
-        cell_maps = frame.spread(torch.stack([residual, (residual**2 - 1) / 2, fit.model * cells.side], 1))
+        cell_maps = frame.spread(torch.stack([residual, (residual**2 - 1) / 2, fit.lensed.model * cells.side], 1))
         maps = torch.cat([(significance / 3).asinh() * 1.5, reach.log() / 2 - 2.5, (cell_maps / 4).asinh()], 1)
         misfit, loose_misfit = (
-            (one.residual.square().sum(1) - count) / (2 * count) ** 0.5 for one in (tight, fit.loose)
+            (one.residual.square().sum(1) - count) / (2 * count) ** 0.5 for one in (tight, fit.solution.loose)
         )
         lens, signal_to_noise = macro.as_lens(fit.parameters), _signal_to_noise(fit)
-        unsettled = fit.loose.distance(fit.parameters.shape[1])
-        prior_terms = (fit.offset + fit.loose.change)[:, : fit.parameters.shape[1]].square()
-        on_arcs = fit.model.square() / (fit.model.square() + 25)
+        unsettled = fit.solution.loose.distance(fit.parameters.shape[1])
+        prior_terms = (fit.solution.offset + fit.solution.loose.change[:, : fit.parameters.shape[1]]).square()
+        on_arcs = fit.lensed.model.square() / (fit.lensed.model.square() + 25)
         spreads = [
             *loose_peaks.mT,
             *tight_peaks.mT,
@@ -97,8 +97,8 @@ class Features(Batch):
             (tight_reach / loose_reach).log().mean(1) * 2,
             (fit.estimate.strength / 20).log() / 2,
             (signal_to_noise.clamp(min=1) / 150).log(),
-            (fit.model.amax(1).clamp(min=1) / 15).log(),
-            (fit.grid.radius / radius * 5).log(),
+            (fit.lensed.model.amax(1).clamp(min=1) / 15).log(),
+            (fit.lensed.placed.radius / radius * 5).log(),
             (radius * pixels.pixel_scale / 1.1).log() * 3,
             (lens.slope - 2) * 4,
             (lens.axis_ratio - 0.75) * 5,
@@ -107,7 +107,9 @@ class Features(Batch):
         ]
         statistics = torch.cat([(torch.stack(spreads, 1) / 3).asinh() * 1.5 - 1, torch.stack(others, 1)], 1)
         failed = (
-            fit.inversion.failed | fit.loose.inversion.failed | ~(maps.sum((1, 2, 3)) + statistics.sum(1)).isfinite()
+            fit.lensed.inversion.failed
+            | fit.solution.loose.inversion.failed
+            | ~(maps.sum((1, 2, 3)) + statistics.sum(1)).isfinite()
         )
         return cls(
             maps=maps.masked_fill(failed[:, None, None, None], 0),
@@ -119,7 +121,7 @@ class Features(Batch):
             misfit=misfit,
             unsettled=unsettled,
             signal_to_noise=signal_to_noise,
-            source_radius=fit.grid.radius / radius,
+            source_radius=fit.lensed.placed.radius / radius,
             unexplained=(tight.residual[:, :count] ** 2 - 1).sum(1) / (cells.data**2).sum(1),
             prior_chi_squared=prior_terms[:, macro.MAIN].sum(1),
             failed=failed,
@@ -140,17 +142,17 @@ def _log_odds(significance: Tensor, reach: Tensor) -> Tensor:
 
 
 def _ring_odds(fit: SmoothFit) -> Tensor:
-    angle = torch.arange(_RING_PLACES, device=fit.model.device) * (2 * math.pi / _RING_PLACES)
-    places = torch.stack([angle.cos(), angle.sin()], 1).expand(len(fit.model), -1, -1)
-    significance, reach = fit.loose.test(templates(fit, places, torch.full_like(angle, _RING_SCALE)))
+    angle = torch.arange(_RING_PLACES, device=fit.lensed.model.device) * (2 * math.pi / _RING_PLACES)
+    places = torch.stack([angle.cos(), angle.sin()], 1).expand(len(fit.lensed.model), -1, -1)
+    significance, reach = fit.solution.loose.test(templates(fit, places, torch.full_like(angle, _RING_SCALE)))
     expected = reach[..., None] * constant(_RING_STRENGTHS, reach) * _RING_SCALE
     ratios = (expected * (significance[..., None] - expected / 2)).flatten(1)
     return ratios.logsumexp(1) - math.log(ratios.shape[1])
 
 
 def _signal_to_noise(fit: SmoothFit) -> Tensor:
-    cells = fit.cells
+    cells = fit.lensed.cells
     noise = (cells.root_weight > 0) * cells.side**2 / (cells.root_weight + 1e-9)
-    rank = (fit.model / cells.side).argsort(1, descending=True)
-    flux, variance = (values.gather(1, rank).cumsum(1) for values in (fit.model * noise, noise**2))
+    rank = (fit.lensed.model / cells.side).argsort(1, descending=True)
+    flux, variance = (values.gather(1, rank).cumsum(1) for values in (fit.lensed.model * noise, noise**2))
     return (flux / (variance + 1e-9).sqrt()).amax(1)

@@ -40,7 +40,7 @@ def heavy():
 
 
 def test_a_detector_call_waits_for_its_device_under_20_times(heavy, monkeypatch):
-    monkeypatch.setattr("detector.fit.smooth.node_images", torch.matmul)  # As on a GPU.
+    monkeypatch.setattr("detector.fit.solution.node_images", torch.matmul)  # As on a GPU.
     detector = sl.NeuralDetector("m2", device="cpu")
     assert detector(heavy).detected.any()
     with HostReads() as reads:

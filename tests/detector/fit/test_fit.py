@@ -133,7 +133,7 @@ def test_the_matched_filter_predicts_and_finds_a_subhalo(device, scene, hst):
     peak = np.unravel_index(int(significance.argmax()), (SIZE, SIZE))
     np.testing.assert_allclose((np.array(peak) - (SIZE - 1) / 2) * SPACING * 1.1, [y, x], atol=0.2)
     place = (fit.parameters.new_tensor([x, y]) / 0.05 - fit.parameters[:, 4:6]) / fit.parameters[:, :1].exp()
-    found, reach = fit.loose.test(templates(fit, place[None], place.new_tensor([0.1])))
+    found, reach = fit.solution.loose.test(templates(fit, place[None], place.new_tensor([0.1])))
     expected = reach * mass / (np.pi * float(scene.geometry.critical_density) * 1.1**2)
     assert significance[peak] > 8
     assert float(found / expected) == pytest.approx(1, abs=0.35)
@@ -155,14 +155,15 @@ def test_exact_templates_agree_with_the_maps(device, scene, hst):
     )
     axis = (torch.arange(4, 20, 3, device=device) - (SIZE - 1) / 2) * SPACING
     places = torch.cartesian_prod(axis, axis).flip(1)[None]
-    exact_significance, exact_reach = fit.loose.test(templates(fit, places, places.new_full((36,), 0.3)))
+    exact_significance, exact_reach = fit.solution.loose.test(templates(fit, places, places.new_full((36,), 0.3)))
     assert float((exact_reach[0] / reach).median()) == pytest.approx(1, abs=0.1)
     assert float((exact_significance[0] - significance).abs().median()) < 0.2
 
 
 def test_a_signal_does_not_count_towards_the_filters_noise(device, scene, hst):
     fit = fit_from_nearby(Renderer(hst, device).observe(scene), scene)
-    loud = replace(fit, loose=replace(fit.loose, residual=10 * fit.loose.residual))
-    (significance, reach), (louder, same) = (matched_filter(one, Frame.of(fit), (0.1,), 16) for one in (fit, loud))
+    significance, reach = matched_filter(fit, Frame.of(fit), (0.1,), 16)
+    fit.solution.loose.residual.mul_(10)
+    louder, same = matched_filter(fit, Frame.of(fit), (0.1,), 16)
     torch.testing.assert_close(same, reach)
     torch.testing.assert_close(louder, 10 * significance, atol=0.01, rtol=1e-3)

@@ -1,0 +1,115 @@
+"""From the best hypothesis to the final model: all bands, finer cells, and whatever freedom the evidence asks for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+
+from detector.fit import freedoms, macro
+from detector.fit.foreign import Sorting, without_specks
+from detector.fit.halo_scan import scanned
+from detector.fit.hypotheses import PATIENCE, Hypothesis
+from detector.fit.mass import Companion, MassModel
+from detector.fit.model import Model
+from detector.fit.settings import EFFORTS, ModelSettings
+from detector.fit.view import View
+
+_OFFSET, _LUMINOUS = 0.05, 0.04
+"""Arcsec: the prior widths of a band's offset, and of a companion's place about its light."""
+_COMPANION_SIGMA, _COMPANION_REACH = 3.0, 2.5
+"""A neighbour within so many Einstein radii gets a mass, if the arcs show one by so many σ."""
+_ROUGH, MOST_TOLERANCE = 1.25, 0.2
+"""χ² per cell on the arcs, beyond which their model is given a fractional error, and the largest such error."""
+
+
+def refined(
+    best: Hypothesis, lead: int, sortings: Sequence[Sorting], satellite: complex | None, config: ModelSettings
+) -> Model:
+    """`sortings` are of all bands, of which `best` is a model of the one at `lead`. A `satellite` is in the frame."""
+    effort, first = EFFORTS[config.effort], best.model
+    sortings = [
+        best.sorting if band == lead else one.by_ring(first.centre, best.ring.radius)
+        for band, one in enumerate(sortings)
+    ]
+    views = [one.applied(one.blind, first.centre, best.ring.radius) for one in sortings]
+    views[lead] = first.views[0]
+    mass, parameters = _completed(first, len(views), config.multipoles)
+    old = [first.solution.lensed[0] if band == lead else None for band in range(len(views))]
+    model = Model.laid(views, mass, parameters, effort.medium, old=old).adapted(1, PATIENCE)
+    if len(views) > 1:
+        model = model.optimised(4).adapted()
+    pairs = enumerate(zip(sortings, model.with_arcs(), strict=True))
+    views = [one.by_model(model, band).applied(view, model.centre, best.ring.radius) for band, (one, view) in pairs]
+    model = model.recut([_refitted(view) for view in views]).adapted().optimised(4)
+    model = _with_companions(model, lead, satellite)
+    model = _freed(model, config).adapted()
+    model = (
+        model.recut([without_specks(_refitted(view)) for view in model.with_arcs()], effort.fine).adapted().optimised(3)
+    )
+    model = _freed(model, config).adapted()
+    views = _tolerant(model)
+    if any(view.tolerance for view in views):
+        model = model.recut(views).adapted()
+    return model.optimised(4)
+
+
+def _refitted(view: View) -> View:
+    return replace(view, band=view.band.refitted(view.band.arcs, (0.01, 0.005)))
+
+
+def _completed(model: Model, bands: int, multipoles: float) -> tuple[MassModel, torch.Tensor]:
+    """The mass model with waves and bands' offsets, and the parameters in its terms."""
+    mass, view = model.mass, model.views[0]
+    offset = (_OFFSET if view.band.observation.has_lens_light else 3 * _OFFSET) / view.band.pixel_scale * view.pixel
+    widths = view.tensor([[*freedoms.least_widths(multipoles)[freedoms.GROUPS], *[offset] * (2 * bands - 2)]])
+    mean, width, parameters = (
+        torch.cat([values[:, macro.MAIN], extra, values[:, macro.EXTRA]], 1)
+        for values, extra in ((mass.mean, 0 * widths), (mass.width, widths), (model.parameters, 0 * widths))
+    )
+    return MassModel(mean, width, len(freedoms.GROUPS), bands, mass.clumps), parameters
+
+
+def _freed(model: Model, config: ModelSettings) -> Model:
+    if not config.multipoles:
+        return model
+    widths = freedoms.preferred(model, config.multipoles)
+    return model if np.allclose(widths, freedoms.widths_of(model)) else freedoms.with_widths(model, widths).optimised(4)
+
+
+def _with_companions(model: Model, lead: int, satellite: complex | None) -> Model:
+    view, arcsec = model.views[lead], 1 / model.pixel_scale
+    places = view.to_frame(view.band.neighbours[:, 0] + 1j * view.band.neighbours[:, 1])
+    places = places[abs(places - model.centre) < _COMPANION_REACH * model.radius]
+    for place in ([] if satellite is None else [satellite]) + sorted(places, key=lambda one: abs(one - model.centre)):
+        known = [complex(*values[0, 1:].tolist()) for _, values in model.mass.each_clump(model.parameters)]
+        if any(abs(place - other) < 0.3 * arcsec for other in known):
+            continue
+        found, expected = map(float, scanned(model, Companion().deflection, view.tensor([[1, place.real, place.imag]])))
+        if place == satellite or found > _COMPANION_SIGMA:
+            widths = view.tensor([0.15 * model.radius, _LUMINOUS * arcsec, _LUMINOUS * arcsec])
+            mass = model.mass.with_clump(Companion(), view.tensor([0, place.real, place.imag]), widths)
+            start = view.tensor(
+                [[np.clip(found / expected / 2, 0.005 * model.radius, 0.05 * model.radius), place.real, place.imag]]
+            )
+            model = model.at(mass, torch.cat([model.parameters, start], 1)).optimised().adapted().optimised(4)
+    return model
+
+
+def _tolerant(model: Model) -> list[View]:
+    """The views, with the fractional error that brings the misfit of their arcs down to the noise."""
+    views = []
+    for view, lensed in zip(model.views, model.solution.lensed, strict=True):
+        arcs, left = (values[0, : lensed.inversion.cells].cpu().numpy() for values in (lensed.model, lensed.solved[1]))
+        arcs, left = arcs[arcs > 5], left[arcs > 5]
+
+        def excess(tolerance: float, arcs: np.ndarray = arcs, left: np.ndarray = left) -> float:
+            return float((left**2 / (1 + (tolerance * arcs) ** 2)).mean()) - 1
+
+        if len(arcs) > 20 and excess(0) > _ROUGH - 1 + 2 * np.sqrt(2 / len(arcs)):
+            view = replace(
+                view, tolerance=brentq(excess, 0, MOST_TOLERANCE) if excess(MOST_TOLERANCE) < 0 else MOST_TOLERANCE
+            )
+        views.append(view)
+    return views
