@@ -11,6 +11,7 @@ COMMANDS = {
     "run": ("inference.chain.command", "ChainSettings"),
     "sources": ("simlens.commands", "SourcesSettings"),
     "mock": ("simlens.commands", "CatalogueSettings"),
+    "model": ("detector.modelling.command", "ModelCommandSettings"),
     "train": ("detector.neural.train.command", "TrainSettings"),
     "detect": ("detector.detect", "DetectSettings"),
     "sensitivity": ("sensitivity.commands", "SensitivitySettings"),

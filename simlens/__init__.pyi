@@ -10,6 +10,7 @@ from detector.imaging.result import ImageAnalysis as ImageAnalysis
 from detector.imaging.survey import ImagingResult as ImagingResult
 from detector.imaging.survey import gravitational_imaging as gravitational_imaging
 from detector.modelling.band import BandModel as BandModel
+from detector.modelling.command import model_lenses as model_lenses
 from detector.modelling.result import LensModel as LensModel
 from detector.modelling.survey import LensModels as LensModels
 from detector.neural.detector import NeuralDetector as NeuralDetector
