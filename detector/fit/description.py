@@ -113,6 +113,7 @@ def band_fit(model: Model, number: int) -> BandFit:
         source=stamp * band.unit * area,
         source_centre=centre * scale + origin_of(model),
         source_pixel_scale=spacing * scale,
+        supersampling=view.supersampling,
         magnification=float(lit.sum() / (shown.sum() * area)) if shown.sum() > 0 else np.nan,
         galaxy_flux=flux * band.unit,
         galaxy_radius=radius,

@@ -84,6 +84,8 @@ class BandFit:
     """Flux in each pixel of a square grid, along the axes of the lens's frame."""
     source_centre: np.ndarray
     source_pixel_scale: float
+    supersampling: int
+    """Rays along the side of a pixel, by which `arcs` were made from `source`."""
     magnification: float
     """The flux of the arcs over that of the source."""
     galaxy_flux: float

@@ -14,7 +14,6 @@ from detector.modelling.band import BandModel
 from simlens.runtime.storage import atomic
 
 FORMAT_VERSION = 1
-_SUPERSAMPLING = 4
 _NODES = 96
 """Along each axis of the grid on which lenstronomy interpolates the deflection that it has no profile for."""
 
@@ -85,6 +84,6 @@ def _light(band: BandModel) -> dict[str, Any]:
             "transform_pix2angle": band.to_frame[:, :2].astype(float),
         },
         "kwargs_psf": {"psf_type": "PIXEL", "kernel_point_source": band.observation.psf[0].double().numpy()},
-        "kwargs_numerics": {"supersampling_factor": _SUPERSAMPLING, "convolution_type": "fft"},
+        "kwargs_numerics": {"supersampling_factor": band.supersampling, "convolution_type": "fft"},
         "likelihood_mask": np.pad(~band.mask, padding),
     }

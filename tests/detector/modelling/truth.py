@@ -55,6 +55,7 @@ def band_fit(shape=(90, 100), pixel_scale=0.05, angle=0.0, mass=MASS):
         source=source,
         source_centre=SOURCE_CENTRE,
         source_pixel_scale=SOURCE_SCALE,
+        supersampling=3,
         magnification=arcs.sum() / SOURCE_FLUX,
         galaxy_flux=GALAXY_FLUX,
         galaxy_radius=0.5,
