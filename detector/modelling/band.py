@@ -93,14 +93,23 @@ class BandModel(BandFit):
         return self._magnitude(float(self.source.sum(dtype=float)))
 
     @property
+    def source_position(self) -> np.ndarray:
+        """x and y in the lens's frame of the centroid of the source's bright part."""
+        bright = np.where(self.source > 0.1 * max(self.source.max(), 0), self.source, 0).astype(float)
+        if not bright.any():
+            return self.source_centre
+        column, row = (bright.sum(along) @ np.arange(len(bright)) / bright.sum() for along in (0, 1))
+        return self.source_to_frame @ [column, row, 1]
+
+    @property
     def source_half_light_radius(self) -> float:
-        """Arcsec, unlensed: of the circle about the source's bright part that holds half its flux."""
+        """Arcsec, unlensed: of the circle about `source_position` that holds half its flux."""
         parts = max(1, _SAMPLES // len(self.source))
         flux = self.source.astype(float).repeat(parts, 0).repeat(parts, 1)
         if not flux.sum() > 0:
             return math.nan
-        axis, bright = np.arange(len(flux)), np.where(flux > 0.1 * flux.max(), flux, 0)
-        x, y = (axis - bright.sum(along) @ axis / bright.sum() for along in (0, 1))
+        middle = (len(flux) - 1) / 2 + (self.source_position - self.source_centre) / self.source_pixel_scale * parts
+        x, y = np.arange(len(flux)) - middle[:, None]
         rings = (_RINGS * np.sqrt(x**2 + y[:, None] ** 2)).astype(int)
         reached = np.bincount(rings.ravel(), flux.ravel()).cumsum() >= flux.sum() / 2
         return float(reached.argmax() + 0.5) / _RINGS / parts * self.source_pixel_scale

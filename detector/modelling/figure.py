@@ -77,15 +77,27 @@ def _draw_band(grid: list[Axes], band: BandModel, mass: MassFit) -> None:
         (band.model / sigma, "magma", whole),
         (residual, "RdBu_r", Normalize(-_SIGMAS, _SIGMAS)),
     )
+    reach = min(_REACH * mass.einstein_radius, max(band.data.shape) * band.pixel_scale / 2)
     for axes, (picture, colours, norm) in zip(grid, panels, strict=False):
         _show(axes, ScalarMappable(norm, colours).to_rgba(picture, bytes=True), band.to_frame)
-        _frame(axes, np.array([mass.x, mass.y]), _REACH * mass.einstein_radius)
+        _frame(axes, np.array([mass.x, mass.y]), reach)
     source = band.source / (band.source.max() if band.source.max() > 0 else 1)
-    _show(grid[4], ScalarMappable(AsinhNorm(0.3, 0, 1), "magma").to_rgba(source, bytes=True), band.source_to_frame)
-    _frame(grid[4], band.source_centre, len(source) * band.source_pixel_scale / 2)
+    _show(grid[4], ScalarMappable(AsinhNorm(0.15, 0, 1), "magma").to_rgba(source, bytes=True), band.source_to_frame)
+    grid[4].set_facecolor("k")
+    _frame(grid[4], *_source_view(band, mass))
     grid[3].text(0.96, 0.04, f"−{_SIGMAS} blue, +{_SIGMAS} red", transform=grid[3].transAxes, ha="right", size=8)
     for axes in (grid[0], grid[4]):
         _scale_bar(axes)
+
+
+def _source_view(band: BandModel, mass: MassFit) -> tuple[np.ndarray, float]:
+    """The middle and half the side of a square that holds most of the source's light, and the heart of the caustic."""
+    angle = np.linspace(0, 2 * np.pi, 16, endpoint=False)
+    ring = [[mass.x], [mass.y]] + mass.einstein_radius * np.array([np.cos(angle), np.sin(angle)])
+    behind, source = (ring - mass.deflection(*ring)).mean(1), band.source_position
+    margin, size = 0.25 * mass.einstein_radius, np.fmin(3 * band.source_half_light_radius, 2 * mass.einstein_radius)
+    low, high = np.minimum(behind - margin, source - size), np.maximum(behind + margin, source + size)
+    return (low + high) / 2, float((high - low).max()) / 2
 
 
 def _show(axes: Axes, colours: np.ndarray, to_frame: np.ndarray) -> None:

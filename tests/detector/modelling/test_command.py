@@ -1,14 +1,20 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from astropy.io import fits
+from astropy.wcs import WCS
 
 import simlens as sl
 from detector.modelling import command
 from detector.modelling.command import model
 from simlens.runtime.tables import read_table, write_table
 from tests.detector.modelling import truth
+from tests.detector.modelling.test_result import rendered
+from tests.simlens.lens_table.test_frames import TAN, in_frame
+from tests.simlens.lens_table.test_lens_table import save
 
 
 @pytest.fixture
@@ -94,3 +100,28 @@ def test_bad_keys_are_refused_before_any_fit(tmp_path, fitted):
         with pytest.raises(sl.InputError, match=key):
             model(input=table(tmp_path, {"name": "a"}), out=tmp_path / "run", **{key: "none"})
     assert not fitted and not (tmp_path / "run").exists()
+
+
+def test_a_real_fit_of_a_lens_in_a_whole_frame(tmp_path, scene, hst, device):
+    lit = replace(scene, light=sl.LensLight.of(flux=300, half_light_radius=1.2))
+    seen, tiny = sl.Renderer(hst, "cpu", keep_lens_light=True).observe(lit), 2.0**-80
+    image, noise = (in_frame(tiny * plane[0].numpy(), (700, 2500), 2300, 40) for plane in (seen.image, seen.noise))
+    save(tmp_path / "a.fits", TAN, SCI=image, ERR=noise, PSF=seen.psf[0].numpy())
+    zero_point = hst.zero_point + 2.5 * math.log10(tiny)
+    (tmp_path / "t.csv").write_text(f"name,file,lens_x_pixel,lens_y_pixel,zero_point\na,a.fits,2366,101,{zero_point}\n")
+    path = model(input=tmp_path / "t.csv", out=tmp_path / "run", effort="quick", device=str(device))
+    (row,), (lens,) = read_table(path, []), sl.LensModels.load(path)
+    band, centre = lens.band(), (2363.5 + 0.02 / 0.05, 103.5 - 0.03 / 0.05)
+    assert row.text("status") == "ok" and row.number("einstein_radius") == pytest.approx(1.1, rel=0.02)
+    assert (row.number("lens_x_pixel"), row.number("lens_y_pixel")) == pytest.approx(centre, abs=0.5)
+    assert row.number("sky_position_angle") == pytest.approx(90 + math.degrees(0.5), abs=8)
+    assert row.number("galaxy_magnitude") == pytest.approx(hst.zero_point - 2.5 * math.log10(300), abs=0.15)
+    assert row.number("source_magnitude") == pytest.approx(hst.zero_point - 2.5 * math.log10(4), abs=0.3)
+    assert row.number("source_half_light_radius") == pytest.approx(0.12, rel=0.25)
+
+    data, header = fits.getdata(path.parent / row.text("model_file"), "DATA", header=True)
+    rows, columns = np.nonzero(~band.mask)
+    x, y = WCS(TAN).world_to_pixel_values(*WCS(header).pixel_to_world_values(columns, rows))
+    np.testing.assert_array_equal(data[rows, columns], image[np.rint(y).astype(int), np.rint(x).astype(int)])
+    difference = (rendered(lens.to_lenstronomy())[: len(data), : data.shape[1]] - band.arcs) / band.noise
+    assert difference[rows, columns].std() < 0.02

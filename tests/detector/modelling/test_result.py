@@ -84,6 +84,7 @@ def test_light_and_mass(model):
     assert row["galaxy_magnitude"] == pytest.approx(25 - 2.5 * math.log10(truth.GALAXY_FLUX))
     assert row["source_magnitude"] == pytest.approx(22.5)
     assert row["source_half_light_radius"] == pytest.approx(truth.SOURCE_SIGMA * math.sqrt(2 * math.log(2)), rel=0.02)
+    np.testing.assert_allclose(model.band().source_position - truth.SOURCE_CENTRE, [0.08, -0.03], atol=2e-3)
     assert model.band("é").source_magnitude == pytest.approx(-28 - 2.5 * math.log10(10 * 2.0**-70))
     near, far = Planck15.angular_diameter_distance([0.3, 1.2])
     between = far - near * 1.3 / 2.2
