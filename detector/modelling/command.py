@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from detector.fit.modeller import fit_lens
 from detector.fit.result import LensFit
@@ -145,7 +146,9 @@ def _modelled(sample: Sample, span: range, config: ModelSettings, device: torch.
         return fit_lens(list(zip(observations, lens.hints, strict=True)), config)
 
     lenses, models = list(_read(sample, span)), []
-    for lens, fit in zip(lenses, map_chunks(fitted, lenses, device), strict=True):
+    with threadpool_limits(1, "blas"):  # NumPy's own threads would spin on the cores that other lenses need.
+        fits = map_chunks(fitted, lenses, device)
+    for lens, fit in zip(lenses, fits, strict=True):
         faults = [f"{band}: {cause}".removeprefix(": ") for band, cause in lens.faults] if lens.images else []
         models.append(LensModel.of(fit, lens.name, lens.images, config.cosmology, " ".join(faults)))
     return models
