@@ -5,6 +5,7 @@ from detector.detection_table import Verdict as Verdict
 from detector.detection_table import Verdicts as Verdicts
 from detector.detections import Detections as Detections
 from detector.detections import Detector as Detector
+from detector.fit.result import MassFit as MassFit
 from detector.imaging.detector import ImagingDetector as ImagingDetector
 from detector.imaging.result import ImageAnalysis as ImageAnalysis
 from detector.imaging.survey import ImagingResult as ImagingResult

@@ -62,7 +62,7 @@ def model_lenses(lenses: Lenses, *, device: str | torch.device | None = None, **
     """Fit each lens's mass, its galaxy's light and its source.
 
     `lenses` are mocks, a catalogue, or a lens table's path or rows. Rows that share a name are one lens, and are
-    fitted together. Redshifts are optional. Further keywords are the fields of `ModelSettings`.
+    fitted together. Redshifts are optional. Further keywords are the fields of `detector.fit.settings.ModelSettings`.
     """
     config, sample, chosen = parse(ModelSettings, keys), _sample(lenses), choose_device(device)
     distances(config.cosmology)
