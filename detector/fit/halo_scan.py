@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detector.fit.mass import PLACE, STRENGTH
 from detector.fit.model import Model
 from simlens.profiles.haloes import NFW
 
@@ -26,18 +27,23 @@ def scanned(model: Model, deflection: Deflection, clumps: Tensor) -> tuple[Tenso
     return found, expected
 
 
-def null_test(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Places x + iy near the ring, and `scanned` for an NFW halo at each, of M_max = π Σ_crit θ_E²."""
-    axis, radius = np.arange(-1.5, 1.51, _SPACING), model.radius
-    places = axis + 1j * axis[:, None]
-    places = model.centre + radius * places[abs(abs(places) - 1) < _RING]
+def ring_halo(radius: float) -> Deflection:
+    """Of the null test's NFW halo, in a lens of this Einstein `radius`. Its strength is M_max / (π Σ_crit θ_E²)."""
 
     def deflection(haloes: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        offset = torch.stack([x, y], 1) - haloes[..., None]
+        offset = torch.stack([x, y], 1) - haloes[:, PLACE, None]
         squared = offset.square().sum(1, keepdim=True) + 1e-4
-        return offset * (radius**2 * NFW().projected_mass(squared.sqrt() / (_SCALE * radius)) / squared)
+        mass = haloes[:, STRENGTH, None, None] * NFW().projected_mass(squared.sqrt() / (_SCALE * radius))
+        return offset * (radius**2 * mass / squared)
 
-    found, expected = scanned(
-        model, deflection, model.parameters.new_tensor(np.column_stack([places.real, places.imag]))
-    )
+    return deflection
+
+
+def null_test(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Places x + iy near the ring, and `scanned` for a `ring_halo` of unit strength at each."""
+    axis = np.arange(-1.5, 1.51, _SPACING)
+    places = axis + 1j * axis[:, None]
+    places = model.centre + model.radius * places[abs(abs(places) - 1) < _RING]
+    haloes = model.parameters.new_tensor(np.column_stack([np.ones(len(places)), places.real, places.imag]))
+    found, expected = scanned(model, ring_halo(model.radius), haloes)
     return places, found.cpu().numpy(), expected.cpu().numpy()
