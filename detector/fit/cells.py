@@ -44,6 +44,12 @@ class Pyramid:
             {2: merits, 4: _halved(merits)},
         )
 
+    def also_for(self, other: "Pyramid") -> None:
+        """Give each block at least the priority that it has in an `other` image of the same size."""
+        self.nearby = self.nearby.maximum(other.nearby)
+        for side, merits in self._merits.items():
+            merits[0] = merits[0].maximum(other._merits[side][0])
+
     def means(self, corner: Tensor, side: int) -> Tensor:
         """[2 or 3, B, n] weight, weighted image and weighted galaxy of blocks, by their first pixel's index."""
         return self._at(self._means[side], corner, side)

@@ -43,7 +43,7 @@ class Sorting:
         return replace(self, foreign=foreign & (abs(self.distances(centre, radius) - 1) > _ON_RING))
 
     def by_model(self, model: Model, band: int) -> Self:
-        """A peak changes sides only if both its other images and the model's light say so."""
+        """On the ring, a peak changes sides only if both its other images and the model's light say so."""
         view, step = self.blind, max(1, round(0.06 * model.radius / self.blind.pixel))
         coarse = view.grid[::step, ::step]
         x, y = model.landing(band, coarse.ravel())[0, :, 0].cpu().numpy()
@@ -53,7 +53,9 @@ class Sorting:
         unlensed = self._unlensed(landing, model.centre, model.radius, 0.1)
         arcs = ndimage.maximum_filter(view.band.blur(model.pictures[band]), 3)
         explained = arcs[self.peaks.pixels] / self.peaks.light[self.peaks.pixels]
-        return replace(self, foreign=np.where(self.foreign, unlensed | (explained < 0.4), unlensed & (explained < 0.5)))
+        off_ring = abs(self.distances(model.centre, model.radius) - 1) > _ON_RING
+        kept, added = unlensed | (explained < 0.4), unlensed & (off_ring | (explained < 0.5))
+        return replace(self, foreign=np.where(self.foreign, kept, added))
 
     def _unlensed(self, landing: np.ndarray, centre: complex, radius: float, tolerance: float) -> np.ndarray:
         view = self.blind
@@ -80,10 +82,12 @@ class Sorting:
 
 
 def without_specks(view: View) -> View:
-    """With faint stars, clusters and cosmic rays masked: peaks in the residual, away from the view's arcs."""
+    """With faint stars, clusters and cosmic rays masked: peaks in the residual that the arcs cannot have made."""
     band = view.band
     mean, variance = smoothed(band.residual - band.arcs, band.weight, 1.0)
     height = mean - smoothed(band.residual - band.arcs, band.weight, 4.0)[0]
     near = ndimage.maximum_filter(band.arcs, 1 + 2 * round(0.15 / band.pixel_scale))
     specks = (height > 4 * np.sqrt(variance)) & (near < 1.5 * height)
+    if band.has_cosmic_rays:
+        specks |= (band.residual - band.arcs - 0.3 * near) * np.sqrt(band.weight) > 4
     return replace(view, band=replace(band, artefacts=band.artefacts | ndimage.binary_dilation(specks, iterations=2)))

@@ -18,8 +18,8 @@ _LEVELS = ((0.02, 0.06), (0.015, 0.04), (0.1, 0.3), (0.02, 0.06))
 """The prior widths that each group may be given, besides its least."""
 TYPICAL = np.array([0.03, 0.007, 0.1, 0.005])
 """The widths among real lenses."""
-_COST = 3.0
-"""In log evidence, of each level."""
+_COSTS = np.array([1.0, 2.0, 2.0, 4.0])
+"""In log evidence, of each level. The rarer a trouble is, the more it costs."""
 
 
 def least_widths(multipoles: float) -> np.ndarray:
@@ -54,4 +54,4 @@ def preferred(model: Model, multipoles: float) -> np.ndarray:
     scales[:, MULTIPOLES.start : RIPPLES.stop] = (widths / widths_of(model))[:, GROUPS]
     curvature, pulls = precision * scales[:, None] * scales[..., None] + np.eye(len(pull)), pull * scales
     gains = (pulls * np.linalg.solve(curvature, pulls[..., None])[..., 0]).sum(1) - np.linalg.slogdet(curvature)[1]
-    return widths[(gains / 2 - _COST * choices.sum(1)).argmax()]
+    return widths[(gains / 2 - choices @ _COSTS).argmax()]

@@ -42,7 +42,7 @@ def refined(
         model = model.optimised(4).adapted()
     pairs = enumerate(zip(sortings, model.with_arcs(), strict=True))
     views = [one.by_model(model, band).applied(view, model.centre, best.ring.radius) for band, (one, view) in pairs]
-    model = model.recut([_refitted(view) for view in views]).adapted().optimised(4)
+    model = model.recut([without_specks(_refitted(view)) for view in views]).adapted().optimised(4)
     model = _with_companions(model, lead, satellite)
     model = _freed(model, config).adapted()
     model = (

@@ -19,7 +19,7 @@ from detector.fit.projection import Projection
 
 AFFINE = 6
 """Each band's source may shift and stretch as a whole."""
-_SETTLED, _TRIALS = 0.7, 3
+_SETTLED, _TRIALS = 0.25, 3
 """Gain in log posterior, and how often a step is retried."""
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from detector.fit import light_errors
 from detector.fit.cells import Cells, Pyramid
 from detector.fit.settings import Detail
-from detector.prepare.band import Band
+from detector.prepare.band import Band, blocks
 
 _FARTHEST = 2.8
 """Einstein radii, beyond which no light is fitted."""
@@ -76,7 +76,12 @@ class View:
             weight = weight / (1 + weight * (tolerance * factor * band.seen[0].clip(min=0)) ** 2)
         pixels, shift = band.pixels(factor, weight), complex(*band.shift(factor))
         middle = (centre - shift) / factor
-        pyramid = Pyramid(pixels, *self.tensor([[middle.real], [middle.imag], [radius / factor]]), farthest=_FARTHEST)
+        about = *self.tensor([[middle.real], [middle.imag], [radius / factor]]), _FARTHEST
+        pyramid = Pyramid(pixels, *about)
+        if band.arcs.any():  # Where the model has light and the data have none, the fit must see it.
+            arcs = torch.zeros_like(pixels.image)
+            arcs[0, : pixels.shape[0], : pixels.shape[1]] = self.tensor(blocks(abs(band.arcs), factor) / factor**2)
+            pyramid.also_for(Pyramid(replace(pixels, image=arcs), *about))
         distance = (pixels.x[::4] + 1.5 - middle.real).hypot(pixels.y[::4, None] + 1.5 - middle.imag) * factor / radius
         pyramid.nearby = pyramid.nearby.where(
             pyramid.nearby > 4.5, 4 - (distance - 1).abs() * (0.5 + 0.5 * (distance > 1))
@@ -86,9 +91,9 @@ class View:
         counts = (pyramid.nearby > 5 - _COVERED).sum(), (priority > 4.3).sum(), (priority > 8).sum()
         covered, seen, bright = torch.stack(counts).tolist()
         # A compact image could hide between the rays of a large cell, so the ring is split even where it is dark.
-        blocks, ring = min(detail.cells[0], max(covered, 16)), round(0.4 * (radius / factor) ** 2)
-        split = min(detail.cells[1], blocks, max(40, ring, seen // 3))
-        cells = Cells.choose(pyramid, (blocks, split, min(detail.cells[2], 4 * split, max(80, bright))))
+        count, ring = min(detail.cells[0], max(covered, 16)), round(0.4 * (radius / factor) ** 2)
+        split = min(detail.cells[1], count, max(40, ring, seen // 3))
+        cells = Cells.choose(pyramid, (count, split, min(detail.cells[2], 4 * split, max(80, bright))))
 
         places = torch.complex(cells.x[0], cells.y[0]).cpu().numpy() * factor + shift
         errors = (

@@ -17,10 +17,11 @@ def blank(image: np.ndarray) -> np.ndarray:
     return ndimage.binary_dilation(flat, np.ones((5, 5))) & ((rough < 0).sum() > (rough > 0).sum())
 
 
-def spikes(residual: np.ndarray, sigma: np.ndarray, psf: np.ndarray) -> np.ndarray:
-    """True on peaks that lack the wings of the `psf`, and on pits. `sigma` is infinite where a pixel is masked.
+def spikes(residual: np.ndarray, sigma: np.ndarray, psf: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A mask of pits and of peaks that lack the wings of the `psf`, and whether there are many such peaks.
 
     Even a lensed point has those wings, and light about it only adds to them, so compact knots are kept.
+    `sigma` is infinite where a pixel is masked.
     """
     height = (residual - ndimage.median_filter(residual, 5)) / sigma
     peaks = np.argwhere((height > 4) & (residual == ndimage.maximum_filter(residual, 3)))
@@ -36,7 +37,7 @@ def spikes(residual: np.ndarray, sigma: np.ndarray, psf: np.ndarray) -> np.ndarr
     seeds = np.zeros(residual.shape, bool)
     seeds[*peaks[certain | doubtful].T] = True
     tracks = ndimage.binary_dilation(seeds, np.ones((3, 3)), 3, mask=height > 2.5)
-    return ndimage.binary_dilation(tracks) | ((height < -6) & (residual < -5 * sigma))
+    return ndimage.binary_dilation(tracks) | ((height < -6) & (residual < -5 * sigma)), bool(certain.sum() >= _MANY)
 
 
 def _shape(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -44,6 +44,7 @@ class Band:
     noise: Noise
     foreground: Foreground
     artefacts: np.ndarray
+    has_cosmic_rays: bool
     foreign: np.ndarray
     """True on the bright parts of neighbours, and on other sources' arcs."""
     arcs: np.ndarray
@@ -80,8 +81,8 @@ class Band:
         residual = np.where(mask, 0, image - foreground.light)
         noise = Noise.of(residual, stated * (foreground.error(0.01) ** 2 * stated < 0.3))
         with np.errstate(divide="ignore"):
-            artefacts = spikes(residual, np.sqrt(noise.scatter**2 / stated + foreground.error(0.01) ** 2), psf)
-        parts = psf, blur, noise, foreground, artefacts, nothing, 0 * image, _NO_NEIGHBOURS
+            artefacts, many = spikes(residual, np.sqrt(noise.scatter**2 / stated + foreground.error(0.01) ** 2), psf)
+        parts = psf, blur, noise, foreground, artefacts, many, nothing, 0 * image, _NO_NEIGHBOURS
         return cls(observation, corner, (corner + stop - sides) / 2, unit, image, stated, *parts)
 
     @property

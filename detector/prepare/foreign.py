@@ -12,6 +12,9 @@ from detector.prepare.band import Band
 
 _PEAK, _EDGE, _CLEAR = 4.5, 2.0, 10.0
 """In σ: a peak, the edge of its basin, and a neighbour whose light is modelled."""
+_FAR, _FARTHEST = 1.5, 2.6
+"""Einstein radii. Beyond the first, the other image may be lost in the galaxy's core, so a peak must be joined to
+light further in to count as lensed. Beyond the second, none counts."""
 _MOST_NEIGHBOURS = 4
 _COMPACT = 0.3
 """Arcsec: the radius that is masked about a stated neighbour."""
@@ -54,25 +57,26 @@ class Peaks:
     def unlensed(self, landing: np.ndarray, centre: complex, radius: float, tolerance: float) -> np.ndarray:
         """For each peak, under a lens whose rays have this `landing` to within `tolerance` pixels."""
         grid, verdicts = self.grid, []
-        hopeful, around = self.light + 2 * self.error, ndimage.maximum_filter(self.basins, 3)
+        distance = abs(grid - centre) / radius
         for number, pixel in enumerate(zip(*self.pixels, strict=True), 1):
             height, alike = self.light[pixel] - self.error[pixel], abs(landing - landing[pixel]) < tolerance
-            others = alike & (abs(grid - grid[pixel]) > 0.5 * radius) & (abs(grid - centre) > 0.1 * radius)
-            if others.any() and abs(grid[pixel] - centre) < 2.1 * radius:
-                # The PSF dims the smaller image of a compact source, by up to their ratio of magnifications.
-                dimming = min(1, others.sum() / (alike.sum() - others.sum())) ** 0.7
-                is_seen = ((self.light - 4 * self.error)[others] > 0) & (self.light[others] > 0.15 * height)
-                verdicts.append(hopeful[others].max() < 0.3 * dimming * height and not is_seen.any())
-            else:
-                rim = ndimage.binary_dilation(self.basins == number) & (self.basins != number) & (around > 0)
-                joined = rim & (abs(grid - centre) < abs(grid[pixel] - centre))
-                verdicts.append(
-                    abs(grid[pixel] - centre) > 2.6 * radius or self.light[joined].max(initial=0) < 0.3 * height
-                )
+            others = alike & (abs(grid - grid[pixel]) > 0.5 * radius) & (distance > 0.1) & (distance[pixel] < 2.1)
+            light, error = self.light[others], self.error[others]
+            # The PSF dims the smaller image of a compact source, by up to their ratio of magnifications.
+            dimming = min(1, len(light) / (alike.sum() - len(light))) ** 0.7
+            is_seen = ((light > 4 * error) & (light > 0.15 * height)).any()
+            is_missing = len(light) > 0 and (light + 2 * error).max() < 0.3 * dimming * height
+            is_apart = distance[pixel] > _FAR and self._inner_saddle(number, distance < distance[pixel]) < 0.3 * height
+            verdicts.append(distance[pixel] > _FARTHEST or (not is_seen and (is_missing or is_apart)))
         return np.array(verdicts, bool)
 
+    def _inner_saddle(self, number: int, inside: np.ndarray) -> float:
+        """The brightest light by which a basin is joined to another one, among the pixels `inside`."""
+        own = self.basins == number
+        return float(self.light[ndimage.binary_dilation(own) & ~own & (self.basins > 0) & inside].max(initial=0))
+
     def masked_in(self, band: Band, foreign: np.ndarray, ring: np.ndarray, stated: np.ndarray) -> Band:
-        """`band` without the peaks `foreign`, nor neighbours at the places `stated`. `ring` is true where arcs may lie."""
+        """`band` without the peaks `foreign`, nor neighbours at the places `stated`. Arcs may lie in `ring`."""
         grid, reach = self.grid, _COMPACT / band.pixel_scale
         mask, neighbours = np.zeros_like(ring), [(place.real, place.imag, reach) for place in stated]
         heights = np.where(foreign, self.significance, 0)
