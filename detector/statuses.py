@@ -1,7 +1,7 @@
 """What each status means, and what a user can do about it."""
 
 _RETRAIN = "Use model=imaging, or make a model for these images with `simlens train`."
-_START = "Look at its figure. Mask any foreign light, or give einstein_radius, lens_x_pixel and lens_y_pixel."
+_START = "Look at its figure. Mask any foreign light, or give einstein_radius, image_pixels or the lens's pixel."
 _ADVICE = {
     "bad_input": "Correct that row of the table, and run again.",
     "pixel_scale_not_validated": f"The model was not trained on pixels of this size. {_RETRAIN}",
@@ -18,7 +18,9 @@ _ADVICE = {
     "not_a_lens": f"No lens model explains the light. {_START}",
     "fit_failed": f"The fit broke down. {_START}",
     "slope_at_limit": f"The fitted density slope is implausible, so the model is probably wrong. {_START}",
-    "regularisation_at_limit": "The source could not be given a sensible smoothness. Check the noise map's units.",
+    "uncertain_radius": f"Lenses of quite different Einstein radii explain the light about as well. {_START}",
+    "lensed_quasar": "The images are points, whose fluxes no smooth source can follow. Mask them to model their host.",
+    "no_lens_galaxy": "The table says that the lens galaxy is present, and there is none. Set lens_light=subtracted.",
     "poor_fit": "The model leaves residuals that could hide a subhalo. Check the PSF and the noise map, and mask any "
     "foreign light.",
     "luminous_satellite": "A visible satellite has a mass, which the network would take for a dark subhalo. Use "

@@ -1,14 +1,15 @@
 """What ties a fixed source basis to a moving lens."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from detector.fit.cells import Cells
-from detector.fit.solution import affine_shapes
+from detector.fit.inversion import Prior
+from detector.fit.solution import Lensed, Placed, affine_shapes
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Anchor:
         return torch.linalg.solve_ex(weighted @ affine.mT, weighted @ self.reference.double().mT).result.mT.float()
 
     def moved(self, placed: "Matched", affine: Tensor) -> Self:
-        return replace(self, reference=self.reference + placed.matching[..., :2] @ affine.mT @ affine_shapes(placed))
+        change = affine.mT @ affine_shapes(placed.offset, placed.radius)
+        return replace(self, reference=self.reference + placed.matching[..., :2] @ change)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,23 @@ class Matched:
         matching, offset = anchor.matching(landing), landing - landing @ share[..., None]
         radius = ((offset.square().sum(1) * share).sum(1) / 2 + 0.05).sqrt()
         return cls(matching, mapped(matching, rays.flatten(2)).view_as(rays), offset, share, radius)
+
+
+class Adaptive(Protocol):
+    """An anchored `Basis` that learns its prior from the data. It serves a batch of one."""
+
+    def under(self, rays: Tensor, cells: Cells) -> tuple[Placed, Prior]: ...
+
+    def moved(self, placed: Matched, affine: Tensor) -> Self: ...
+
+    def chosen_for(self, rays: Tensor, cells: Cells, psf_area: float, most: int) -> Self:
+        """With up to `most` nodes for `rays`, in the basis's coordinates. The PSF covers `psf_area` pixels."""
+
+    def learned(self, lensed: Lensed, posterior_variances: Tensor, patience: float) -> Self:
+        """With a prior nearer to the one that the evidence prefers."""
+
+    def brightness(self, source: Tensor, points: Tensor) -> Tensor:
+        """[n] of `source` [1, N], at `points` [2, n] of the basis."""
 
 
 def mapped(matching: Tensor, points: Tensor) -> Tensor:

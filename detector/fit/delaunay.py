@@ -1,18 +1,22 @@
-"""The other source basis: linear interpolation on Delaunay triangles that crowd where bright rays land."""
+"""Vegetti et al.'s source basis: linear interpolation on Delaunay triangles that crowd where bright rays land."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.optimize import minimize_scalar
 from scipy.spatial import Delaunay, KDTree
 from torch import Tensor
 
+from detector.fit.anchor import Anchor, Matched
+from detector.fit.cells import Cells
 from detector.fit.inversion import Prior
+from detector.fit.settings import Form
+from detector.fit.solution import Lensed
 
-Form = Literal["gradient", "curvature", "adaptive_gradient", "adaptive_curvature"]
 _RIM = 16
 """Vertices on a circle about all the others, where the source is held at zero."""
 
@@ -41,11 +45,6 @@ class Rays:
         matrix = sparse.csr_array((shares.ravel(), self.corners.ravel().copy(), starts), (len(shares), self.nodes))
         matrix.sum_duplicates()
         return matrix
-
-    def pull(self, slope: np.ndarray) -> np.ndarray:
-        """[P, 2]: the gradient in each cell's position, of a function whose `slope` in `lensing` is [nodes, P]."""
-        values = slope[self.corners, np.arange(len(self.corners))[:, None, None]] * self.weight
-        return np.einsum("pri,prij->pj", values[..., :2] - values[..., 2:], self.slopes)
 
 
 @dataclass(frozen=True)
@@ -134,3 +133,65 @@ class Mesh:
         weights = weights + weights.T
         weights.data = weights.data.clip(min=1e-3)
         return weights
+
+
+@dataclass(frozen=True)
+class Triangles:
+    """A `Mesh` as an `Adaptive` basis, with one strength for its regularisation."""
+
+    anchor: Anchor
+    mesh: Mesh
+    most: int
+    form: Form
+    strength: float
+
+    @classmethod
+    def laid(cls, rays: Tensor, cells: Cells, most: int, form: Form, strength: float = 1.0) -> Self:
+        area = cells.side**2 * (cells.root_weight > 0) + 1e-6
+        areas, brightness = (values[0].repeat(rays.shape[2]).cpu().numpy() for values in (area, cells.brightness))
+        mesh = Mesh.under(rays[0].flatten(1).mT.double().cpu().numpy(), areas, brightness, most)
+        return cls(Anchor.of(rays.mean(2), cells), mesh, most, form, strength)
+
+    def chosen_for(self, rays: Tensor, cells: Cells, psf_area: float, most: int) -> Self:
+        """A new mesh would change the evidence by chance, so the same cells keep theirs."""
+        if most == self.most and self.anchor.share.equal(Anchor.of(rays.mean(2), cells).share):
+            return self
+        return self.laid(rays, cells, most, self.form, self.strength)
+
+    def learned(self, lensed: Lensed, posterior_variances: Tensor, patience: float) -> Self:
+        """With the strength at which the evidence peaks."""
+        extra = lensed.cells.galaxy_errors.shape[1]
+
+        def loss(log_factor: float) -> float:
+            inversion = lensed.inversion.under(lensed.prior.scaled(np.exp(log_factor)).extended(extra))
+            misfit = inversion.solve(lensed.cells.data[:, None])[1].square().sum()
+            return 1e30 if inversion.failed else float((misfit / 2 - inversion.log_occam_factor()).nan_to_num(1e30))
+
+        best = minimize_scalar(loss, bounds=(-6, 6), options={"xatol": 0.2})
+        return replace(self, strength=self.strength * np.exp(best.x))
+
+    def under(self, rays: Tensor, cells: Cells) -> tuple["Triangulated", Prior]:
+        matched = Matched.of(self.anchor, rays)
+        lensing = self.mesh.locate(matched.points[0].permute(2, 1, 0).double().cpu().numpy()).lensing()
+        placed = Triangulated(**vars(matched), lensing=rays.new_tensor(lensing.T.toarray())[None], mesh=self.mesh)
+        return placed, self.mesh.prior(self.form, rays).scaled(self.strength)
+
+    def moved(self, placed: Matched, affine: Tensor) -> Self:
+        return replace(self, anchor=self.anchor.moved(placed, affine))
+
+    def brightness(self, source: Tensor, points: Tensor) -> Tensor:
+        lensing = self.mesh.locate(points.mT[:, None].double().cpu().numpy()).lensing()
+        return source.new_tensor(lensing @ source[0].cpu().numpy())
+
+
+@dataclass(frozen=True)
+class Triangulated(Matched):
+    """`Triangles` under one lens."""
+
+    lensing: Tensor
+    mesh: Mesh
+
+    def gradient(self, source: Tensor) -> Tensor:
+        """It is smoothed between the nodes, or its noise would pass for signal."""
+        slopes = source.new_tensor(self.mesh.gradient(source[0].cpu().numpy()))
+        return self.matching[..., :2].mT @ slopes.mT @ self.lensing

@@ -26,6 +26,7 @@ def described(model: Model, verdict: str, config: ModelSettings) -> LensFit:
     found = null_test(model)[1]
     widths, least = freedoms.widths_of(model), freedoms.least_widths(config.multipoles)
     names = [name for name, is_free in zip(freedoms.NAMES, widths > 1.01 * least, strict=True) if is_free]
+    names += ["psf"] * any(view.band.has_own_psf for view in model.views)
     names += ["tolerance"] * any(view.tolerance for view in model.views)
     bands = tuple(band_fit(model, band) for band in range(len(model.views)))
     return LensFit(verdict, mass_fit(model, config), bands, float(found.max()), float(-found.min()), " ".join(names))
@@ -57,7 +58,7 @@ def mass_fit(model: Model, config: ModelSettings) -> MassFit:
     slopes = ((changes - values + np.pi / 2) % np.pi - np.pi / 2) / nudge  # An angle may wrap around.
     clumps = [part[0].numpy() for kind, part in model.mass.each_clump(vector) if isinstance(kind, Companion)]
     return MassFit(
-        *values.tolist(),
+        **dict(zip(MEASURED, values.tolist(), strict=True)),
         covariance=slopes.T @ covariance_of(model, config) @ slopes,
         multipole_amplitude=lens.multipole_amplitude[0].numpy(),
         multipole_angle=lens.multipole_angle[0].numpy(),
@@ -66,10 +67,11 @@ def mass_fit(model: Model, config: ModelSettings) -> MassFit:
     )
 
 
-def band_fit(model: Model, number: int) -> BandFit:
+def band_fit(model: Model, number: int, stamp_size: int | None = None) -> BandFit:
+    """The source's picture has as many pixels as it needs, or `stamp_size` on a side."""
     view, scale = model.views[number], model.pixel_scale
     band, observation = view.band, view.band.observation.to("cpu")
-    stamp, centre, spacing = _stamp(model, number)
+    stamp, centre, spacing = _stamp(model, number, stamp_size)
     near = abs(view.grid - model.centre) < 3.5 * model.radius
     places = (
         model.landing(number, view.grid[near], view.supersampling)[0].cpu().numpy() - centre[:, None, None]
@@ -99,10 +101,14 @@ def band_fit(model: Model, number: int) -> BandFit:
     flux, radius = (
         galaxy_photometry(band.foreground, band.pixel_scale) if observation.has_lens_light else (np.nan, np.nan)
     )
+    sigma = np.where(band.stated > 0, band.unit / np.sqrt(band.stated + 1e-20), observation.noise[0].numpy())
     area = (spacing / view.pixel) ** 2
     return BandFit(
         observation=replace(
-            observation, noise=observation.noise * band.noise.scatter, mask=torch.from_numpy(band.mask)[None]
+            observation,
+            noise=torch.tensor(sigma * band.noise.scatter)[None],
+            psf=torch.tensor(band.psf)[None],
+            mask=torch.from_numpy(band.mask)[None],
         ),
         corner=band.corner,
         to_frame=to_frame,
@@ -122,21 +128,20 @@ def band_fit(model: Model, number: int) -> BandFit:
     )
 
 
-def _stamp(model: Model, band: int) -> tuple[np.ndarray, np.ndarray, float]:
+def _stamp(model: Model, band: int, size: int | None) -> tuple[np.ndarray, np.ndarray, float]:
     """The source's brightness on a square grid, x and y of the grid's middle, and its spacing."""
     view, cells = model.views[band], model.solution.layers[band].cells
-    landing = model.landing(band, torch.complex(cells.x[0], cells.y[0]).cpu().numpy())[0, :, 0]
-    light = model.brightness(band, landing).abs().cpu().numpy()
-    landing = landing.cpu().numpy()
+    traced = model.landing(band, torch.complex(cells.x[0], cells.y[0]).cpu().numpy())[0, :, 0]
+    landing, light = traced.cpu().numpy(), model.brightness(band, traced).abs().cpu().numpy()
     lit = landing[:, light >= min(_SHOWN, light.max())]
     centre, side = (lit.min(1) + lit.max(1)) / 2, float(np.ptp(lit, axis=1).max()) + 12 * view.pixel
-    size = min(_STAMP, int(side * 2.5 * view.supersampling / view.pixel))
+    size = size or min(_STAMP, int(side * 2.5 * view.supersampling / view.pixel))
     axis = (np.arange(size) - (size - 1) / 2) * side / size
     points = centre[:, None] + np.stack(np.meshgrid(axis, axis)).reshape(2, -1)
     stamp = model.brightness(band, view.tensor(points)).cpu().numpy().reshape(size, size)
     # Where no ray lands, the source is unknown.
     bins = max(2, int(side / float(cells.side.max())))
-    rays = np.histogram2d(*(landing - centre[:, None])[::-1], bins, [(-side / 2, side / 2)] * 2)[0]
+    rays = np.histogram2d(landing[1] - centre[1], landing[0] - centre[0], bins, [(-side / 2, side / 2)] * 2)[0]
     known = ndimage.zoom(
         ndimage.binary_dilation(rays > 0, np.ones((3, 3))).astype(np.float32),
         size / bins,

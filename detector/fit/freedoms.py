@@ -40,7 +40,13 @@ def widths_of(model: Model) -> np.ndarray:
     return model.mass.width[0, MULTIPOLES.start + np.unique(GROUPS, return_index=True)[1]].cpu().numpy()
 
 
-def preferred(model: Model, multipoles: float) -> np.ndarray:
+def cost_of(model: Model, multipoles: float) -> float:
+    """In log evidence, of the freedom that `model` has been given."""
+    levels, widths = np.array(_LEVELS), widths_of(model)[:, None]
+    return float(((levels > least_widths(multipoles)[:, None]) & (levels < 1.01 * widths)).sum(1) @ _COSTS)
+
+
+def preferred(model: Model, multipoles: float, may_ripple: bool) -> np.ndarray:
     """The widths with the most evidence, judged by the linear model about `model`."""
     least, linear = least_widths(multipoles), model.solution.tight
     offset = np.pad(model.solution.offset[0].cpu().numpy(), (0, linear.pull.shape[1] - model.parameters.shape[1]))
@@ -48,6 +54,7 @@ def preferred(model: Model, multipoles: float) -> np.ndarray:
     precision = (directions @ directions.mT).cpu().numpy()
     pull = linear.pull[0].cpu().numpy() + offset + precision @ offset
     options = [[low, *(level for level in levels if level > low)] for low, levels in zip(least, _LEVELS, strict=True)]
+    options[NAMES.index("ripples")][1:] *= may_ripple
     choices = np.array(list(itertools.product(*(range(len(some)) for some in options))))
     widths = np.array([[some[level] for some, level in zip(options, choice, strict=True)] for choice in choices])
     scales = np.ones((len(choices), len(pull)))

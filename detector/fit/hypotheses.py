@@ -70,17 +70,17 @@ class Lead:
 def lead_of(sorting: Sorting, clues: Clues) -> Lead:
     """The rough lenses of a band, with one lens galaxy or, if that pairs more light, with two."""
     view, band = sorting.blind, sorting.blind.band
-    centre = complex(view.to_frame(np.array(complex(*band.foreground.centre))))
-    steps = np.zeros(1) if band.observation.has_lens_light else np.arange(-2, 3) * 0.14 / band.pixel_scale * view.pixel
+    centre = view.centre
+    steps = np.zeros(1) if band.has_galaxy else np.arange(-2, 3) * 0.14 * view.arcsec
     radius = clues.radius or _radius_of(view, centre, clues.images)
     lead = Lead(sorting, rings_in(view, list((centre + steps + 1j * steps[:, None]).ravel()), radius))
     peaks = sorting.peaks
     heights = np.where(
-        abs(view.to_frame(peaks.places) - centre) / view.pixel * band.pixel_scale < _TWIN_REACH,
+        abs(view.to_frame(peaks.places) - centre) / view.arcsec < _TWIN_REACH,
         peaks.light[peaks.pixels],
         0,
     )
-    if not band.observation.has_lens_light or heights.max(initial=0) < _TWIN_LIGHT * band.foreground.galaxy.max():
+    if not band.has_galaxy or heights.max(initial=0) < _TWIN_LIGHT * band.foreground.galaxy.max():
         return lead
     place = peaks.places[heights.argmax()]
     both = replace(band, neighbours=np.array([[place.real, place.imag, 0.3 / band.pixel_scale]])).refitted(
@@ -105,7 +105,7 @@ def lead_of(sorting: Sorting, clues: Clues) -> Lead:
 
 def _radius_of(view: View, centre: complex, images: Sequence[complex]) -> float | None:
     """Arcsec. An isothermal lens's images lie as far outside its ring as inside."""
-    distances = abs(np.array(images) - centre) / view.pixel * view.band.pixel_scale
+    distances = abs(np.array(images) - centre) / view.arcsec
     return float(distances.min() + distances.max()) / 2 if len(images) else None
 
 
@@ -139,7 +139,9 @@ def _tried(sorting: Sorting, ring: Ring, twin: tuple[complex, float] | None, eff
     if len(view.band.neighbours):
         view = replace(view, band=view.band.refitted(view.band.arcs, (0.02, 0.01)))
     mass = _prior(view, ring, twin)
-    lenses, evidence = raced(view, ring, mass, starts_about(ring, mass, effort.starts), effort.finalists)
+    lenses, evidence = raced(
+        view, ring.centre, ring.radius, mass, starts_about(ring, mass, effort.starts), effort.finalists
+    )
     cells, nothing = view.cells(ring.centre, ring.radius, effort.medium, _TOLERANCE), mass.mean[:, macro.MAIN].clone()
     nothing[:, macro.LOG_RADIUS] = -5
     wider = replace(effort.medium, nodes=effort.medium.nodes * 4 // 3)
@@ -163,15 +165,15 @@ def _negative_light(model: Model) -> float:
 
 def _prior(view: View, ring: Ring, twin: tuple[complex, float] | None) -> MassModel:
     """Mass follows the lens galaxy's light closely in place, and loosely in shape."""
-    band, arcsec = view.band, view.pixel / view.band.pixel_scale
+    band, arcsec = view.band, view.arcsec
     centre, play, shape, spread = ring.centre, 0.15 * arcsec, 0j, 0.13
-    if band.observation.has_lens_light and len(light := band.foreground.gaussians):
+    if band.has_galaxy and len(light := band.foreground.gaussians):
         weight = light.flux * np.exp(-(np.log(2 * light.major * view.pixel / ring.radius) ** 2)) + 1e-9
         axes = view.to_frame(np.exp(1j * light.angle)) - view.to_frame(np.array(0j))
         shape = 0.7 * np.average(
             (light.major - light.minor) / (light.major + light.minor) * axes / axes.conj(), weights=weight
         )
-        centre, play, spread = complex(view.to_frame(np.array(complex(*band.foreground.centre)))), 0.04 * arcsec, 0.1
+        centre, play, spread = view.centre, 0.04 * arcsec, 0.1
     share = 0 if twin is None else twin[1]
     mean = math.log(ring.radius * (1 - share)), 2, shape.real, shape.imag, centre.real, centre.imag, 0, 0
     mass = MassModel(view.tensor([mean]), view.tensor([[0.2, 0.17, spread, spread, play, play, 0.05, 0.05]]))

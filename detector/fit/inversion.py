@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
+
+_LARGE = 300
 
 
 def node_images(lensing: Tensor, blur: Tensor) -> Tensor:
@@ -31,10 +32,16 @@ def node_images(lensing: Tensor, blur: Tensor) -> Tensor:
     return summed.view(batch, nodes, -1)
 
 
-def sparse_product(matrix: sparse.csr_array, dense: Tensor) -> Tensor:
-    """`matrix` @ `dense`, on the device of the latter."""
-    rows, starts = (torch.from_numpy(part).to(dense.device) for part in (matrix.indices, matrix.indptr[:-1]))
-    return functional.embedding_bag(rows, dense, starts, mode="sum", per_sample_weights=dense.new_tensor(matrix.data))
+def _gram(images: Tensor) -> Tensor:
+    """`images` @ `images`ᵀ. torch has no symmetric product, so a CPU mirrors half the blocks of a large one."""
+    count = images.shape[1]
+    if count < _LARGE or len(images) > 1 or not images.is_cpu:
+        return images @ images.mT
+    gram, step = images.new_empty(1, count, count), -(-count // 4)
+    for start in range(0, count, step):
+        rows = images[:, start : start + step] @ images[:, start:].mT
+        gram[:, start : start + step, start:], gram[:, start:, start : start + step] = rows, rows.mT
+    return gram
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Inversion:
 
     def __init__(self, images: Tensor, prior: Prior, gram: Tensor | None = None) -> None:
         self.images, self.prior = images, prior
-        self.gram = images @ images.mT if gram is None else gram
+        self.gram = _gram(images) if gram is None else gram
         self.factor, self.failed = prior.factorised(self.gram)
 
     def under(self, prior: Prior) -> "Inversion":
@@ -128,6 +135,10 @@ class SideBySide:
     @property
     def cells(self) -> int:
         return sum(part.cells for part in self.parts)
+
+    @property
+    def failed(self) -> Tensor:
+        return torch.stack([part.failed for part in self.parts]).any(0)
 
     def solve(self, data: Tensor) -> tuple[Tensor, Tensor]:
         pieces = data.split([part.cells for part in self.parts], 2)

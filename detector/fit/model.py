@@ -4,20 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from detector.fit import light_errors, macro
-from detector.fit.anchor import mapped
+from detector.fit.anchor import Adaptive, Matched, mapped
 from detector.fit.cells import Cells
+from detector.fit.delaunay import Triangles
 from detector.fit.mass import MassModel
 from detector.fit.multiscale import Multiscale
 from detector.fit.settings import Detail
-from detector.fit.solution import Layer, Lensed, Solution, traced
+from detector.fit.solution import Layer, Solution, traced
 from detector.fit.view import View
+
+
+@dataclass(frozen=True)
+class Source:
+    """One band's basis, and how it lies under the lens."""
+
+    basis: Adaptive
+    placed: Matched
 
 
 @dataclass(frozen=True)
@@ -36,25 +45,30 @@ class Model:
         parameters: Tensor,
         detail: Detail,
         cells: Sequence[Cells] = (),
-        old: Sequence[Lensed | None] = (),
+        old: Sequence[Source | None] = (),
     ) -> Self:
         """On new cells about the lens of `parameters`, unless they are given. Priors go on from `old` sources."""
         lens, layers = macro.LensParameters(parameters[0]), []
-        for band, (view, some, source) in enumerate(zip_longest(views, cells, old)):
-            some = (
-                view.cells(complex(*lens.centre.tolist()), float(lens.einstein_radius), detail)
-                if some is None
-                else some
-            )
+        ring = complex(*lens.centre.tolist()), float(lens.einstein_radius)
+        for band, (view, given, source) in enumerate(zip_longest(views, cells, old)):
+            some = view.cells(*ring, detail) if given is None else given
             waves = mass.wave_moves(parameters, some.x, some.y)
             rays = traced(some, waves, mass, parameters, band, view.supersampling)
-            if source is None:
+            basis: Adaptive
+            if source is not None:
+                points = mapped(source.placed.matching, rays.flatten(2)).view_as(rays)
+                basis = source.basis.chosen_for(points, some, _psf_area(view), detail.nodes)
+            elif detail.regularisation == "best":
                 basis = Multiscale.laid(rays, some, _psf_area(view), detail.nodes)
             else:
-                points = mapped(source.placed.matching, rays.flatten(2)).view_as(rays)
-                basis = source.placed.basis.chosen_for(points, some, _psf_area(view), detail.nodes)
+                basis = Triangles.laid(rays, some, detail.nodes, detail.regularisation)
             layers.append(Layer(some, waves, basis, view.supersampling))
         return cls(tuple(views), Solution(tuple(layers), mass, parameters), detail)
+
+    @property
+    def sources(self) -> list[Source]:
+        pairs = zip(self.solution.layers, self.solution.lensed, strict=True)
+        return [Source(cast("Adaptive", layer.basis), cast("Matched", lensed.placed)) for layer, lensed in pairs]
 
     @property
     def parameters(self) -> Tensor:
@@ -75,7 +89,7 @@ class Model:
     @property
     def pixel_scale(self) -> float:
         """Arcsec per unit of the frame."""
-        return self.views[0].band.pixel_scale / self.views[0].pixel
+        return 1 / self.views[0].arcsec
 
     def at(self, mass: MassModel, parameters: Tensor) -> Self:
         """Another mass model, with the same cells and source priors."""
@@ -87,22 +101,30 @@ class Model:
     def adapted(self, rounds: int = 1, patience: float = 1.0) -> Self:
         """With the priors of sources and foregrounds that the evidence prefers for this lens."""
         solution, views, layers = self.solution, [], []
-        for band, (view, layer, lensed) in enumerate(zip(self.views, solution.layers, solution.lensed, strict=True)):
+        for view, layer, lensed, source in zip(self.views, solution.layers, solution.lensed, self.sources, strict=True):
             variances, nodes = lensed.inversion.variances(), lensed.prior.nodes
             amplitudes, left = (values[0, nodes:].cpu().numpy() for values in (lensed.solved[0], variances))
             power, measured = (np.bincount(light_errors.GROUPS, values) for values in (amplitudes**2, 1 - left))
             scales = (view.scales * np.sqrt((power + 0.5) / (measured.clip(min=0) + 0.5))).clip(*light_errors.LIMITS)
             errors = layer.cells.galaxy_errors * view.tensor(scales / view.scales)[light_errors.GROUPS, None]
-            cells, basis = replace(layer.cells, galaxy_errors=errors), layer.basis.learned(lensed, variances, patience)
-            basis = basis.chosen_for(lensed.placed.points, cells, _psf_area(view), self.detail.nodes)
+            cells, basis = replace(layer.cells, galaxy_errors=errors), source.basis.learned(lensed, variances, patience)
+            basis = basis.chosen_for(source.placed.points, cells, _psf_area(view), self.detail.nodes)
             views.append(replace(view, scales=scales))
             layers.append(replace(layer, cells=cells, basis=basis))
         model = replace(self, views=tuple(views), solution=replace(solution, layers=tuple(layers)))
         return model if rounds == 1 else model.adapted(rounds - 1, patience)
 
-    def recut(self, views: Sequence[View], detail: Detail | None = None) -> Self:
-        """With other `views` of the same bands, on new cells."""
-        return self.laid(views, self.mass, self.parameters, detail or self.detail, old=self.solution.lensed)
+    def recut(self, views: Sequence[View], detail: Detail | None = None, same_cells: bool = False) -> Self:
+        """With other `views` of the same bands, or in other `detail`."""
+        detail, cells = detail or self.detail, [layer.cells for layer in self.solution.layers] if same_cells else []
+        old = self.sources if detail.regularisation == self.detail.regularisation else []
+        return self.laid(views, self.mass, self.parameters, detail, cells, old)
+
+    def afresh(self) -> Self:
+        """On the same cells, with sources whose priors have learned nothing."""
+        return self.laid(
+            self.views, self.mass, self.parameters, self.detail, [one.cells for one in self.solution.layers]
+        )
 
     def landing(self, band: int, places: np.ndarray, supersampling: int = 1) -> Tensor:
         """[1, 2, R, n] of the rays through a band's pixels at `places` [n] of the frame."""
@@ -117,8 +139,8 @@ class Model:
 
     def brightness(self, band: int, landing: Tensor) -> Tensor:
         """[n] of a band's source, at this lens's source-plane positions [2, n]."""
-        lensed = self.solution.lensed[band]
-        return lensed.placed.brightness(lensed.source, mapped(lensed.placed.matching[0], landing))
+        source = self.sources[band]
+        return source.basis.brightness(self.solution.lensed[band].source, mapped(source.placed.matching[0], landing))
 
     def fitted(self, band: int) -> np.ndarray:
         """[H, W] true on the pixels of a band that lie in its cells."""

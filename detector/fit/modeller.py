@@ -1,12 +1,13 @@
 """From the raw images of a lens to its best smooth model, with nothing known beforehand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from detector.fit import status
+from detector.detections import OK
+from detector.fit import macro
 from detector.fit.description import described
 from detector.fit.foreign import Sorting
 from detector.fit.hypotheses import Clues, Hypothesis, hypotheses_for, lead_of
@@ -14,6 +15,8 @@ from detector.fit.model import Model
 from detector.fit.refinement import refined
 from detector.fit.result import LensFit
 from detector.fit.settings import EFFORTS, ModelSettings
+from detector.fit.status import status_of
+from detector.fit.uncertainty import fitted_covariance
 from detector.fit.view import View
 from detector.prepare.band import Band
 from detector.prepare.cutouts import Hints, Place
@@ -24,6 +27,8 @@ Image = tuple[Observation, Hints]
 """A batch of one, and what is known of it."""
 _SMALLEST = 32
 """Pixels on a side."""
+_STRAY, _FAINT_GALAXY = 0.4, 2.0
+"""A lens galaxy is doubted if it is so many arcsec from where it was expected, or peaks under so many σ."""
 
 
 @dataclass(frozen=True)
@@ -48,38 +53,47 @@ def fit_model(images: Sequence[Image], config: ModelSettings) -> Fitted:
     if min(min(observation.image.shape[1:]) for observation, _ in images) < _SMALLEST:
         return Fitted("image_too_small")
     try:
-        bands = [Band.of(*image) for image in images]
-        if fault := status.of_bands(bands):
-            return Fitted(fault)
-        hints = [hints for _, hints in images]
-        views = [View.of(band, bands[0], _turn(one, hints[0])) for band, one in zip(bands, hints, strict=True)]
-
-        def in_frame(places: Sequence[Sequence[Place | None]]) -> np.ndarray:
-            """Of the first band for which any are given."""
-            given = (
-                view.to_frame(view.band.in_window(some)) for view, some in zip(views, places, strict=True) if any(some)
-            )
-            return next(given, np.zeros(0, complex))
-
-        satellite, neighbours = (
-            in_frame([[one.satellite] for one in hints]),
-            in_frame([one.neighbours for one in hints]),
-        )
-        radius = next((one.einstein_radius for one in hints if one.einstein_radius), None)
-        clues, stated = (
-            Clues(radius, in_frame([one.images for one in hints]).tolist()),
-            np.append(satellite, neighbours),
-        )
-        leads = [lead_of(Sorting.of(view, view.from_frame(stated)), clues) for view in views]
-        lead = int(np.argmax([one.score for one in leads]))
-        if not (hypotheses := hypotheses_for(leads[lead], clues, EFFORTS[config.effort])):
-            return Fitted("signal_to_noise_too_low")
-        model = refined(hypotheses[0], lead, [one.sorting for one in leads], next(iter(satellite), None), config)
-        if not model.solution.log_evidence.isfinite():
-            return Fitted("fit_failed")
-        return Fitted(status.of_model(model, hypotheses), model, hypotheses)
+        return _fitted([_band(*image) for image in images], images, config)
     except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
         return Fitted("fit_failed")
+
+
+def _fitted(bands: Sequence[Band], images: Sequence[Image], config: ModelSettings) -> Fitted:
+    hints = [hints for _, hints in images]
+    turns = (_turn(one, hints[0]) for one in hints)
+    views = [View.of(band, bands[0], turn, config.supersampling) for band, turn in zip(bands, turns, strict=True)]
+
+    def in_frame(places: Sequence[Sequence[Place | None]]) -> np.ndarray:
+        """Of the first band for which any are given."""
+        given = (
+            view.to_frame(view.band.in_window(some)) for view, some in zip(views, places, strict=True) if any(some)
+        )
+        return next(given, np.zeros(0, complex))
+
+    satellite = in_frame([[one.satellite] for one in hints])
+    radius = next((one.einstein_radius for one in hints if one.einstein_radius), None)
+    clues = Clues(radius, in_frame([one.images for one in hints]).tolist())
+    leads = [lead_of(Sorting.of(view, view.from_frame(satellite)), clues) for view in views]
+    lead = int(np.argmax([one.score for one in leads]))
+    if not (hypotheses := hypotheses_for(leads[lead], clues, EFFORTS[config.effort])):
+        return Fitted("signal_to_noise_too_low")
+    model = refined(hypotheses[0], lead, [one.sorting for one in leads], next(iter(satellite), None), config)
+    if not model.solution.log_evidence.isfinite():
+        return Fitted("fit_failed")
+    verdict = status_of(model, hypotheses, float(fitted_covariance(model, config).diagonal()[macro.LOG_RADIUS]) ** 0.5)
+    is_missing = all(one.has_lens_light for one, _ in images) and all(band.foreground.sign != 1 for band in bands)
+    return Fitted("no_lens_galaxy" if is_missing and verdict == OK else verdict, model, hypotheses)
+
+
+def _band(observation: Observation, hints: Hints) -> Band:
+    """Where the lens galaxy is too faint to find, or is not there, the brightest arc would be taken for it."""
+    band = Band.of(observation, hints)
+    strays = np.hypot(*band.foreground.centre - band.expected) * band.pixel_scale > _STRAY
+    if not band.has_galaxy or not (strays or band.foreground.galaxy.max() < _FAINT_GALAXY):
+        return band
+    bare = Band.of(replace(observation, has_lens_light=~observation.has_lens_light), hints)
+    lit, dark = (lead_of(Sorting.of(View.of(one, one, np.eye(2)), np.zeros(0)), Clues()).score for one in (band, bare))
+    return bare if dark > 1.5 * max(lit, 0) + 3 else band
 
 
 def _turn(hints: Hints, first: Hints) -> np.ndarray:

@@ -39,8 +39,8 @@ class Multiscale:
     side: float
     factors: list[Tensor]
     """For each level, [n, n]: the prior variance over the squared brightness."""
-    brightness: Tensor
-    """Of all nodes."""
+    envelope: Tensor
+    """The rough brightness at all nodes."""
     chosen: Tensor
     """[N] of all nodes."""
 
@@ -76,16 +76,16 @@ class Multiscale:
         visibility = self._variances(brightness) * 0.3 * coverage * covered / (covered + 1.5 * psf_area)
         order = visibility.argsort(descending=True, stable=True)[:most]
         chosen = order[: max(12, int((visibility[order] > _VISIBLE).sum()))].sort().values
-        return replace(self, anchor=anchor, brightness=brightness, chosen=chosen)
+        return replace(self, anchor=anchor, envelope=brightness, chosen=chosen)
 
     def learned(self, lensed: Lensed, posterior_variances: Tensor, patience: float) -> Self:
         """With the `factors` that the evidence prefers, by one of MacKay's updates.
 
         What the coarser level suggests weighs as much as `patience` well-measured splines nearby.
         """
-        prior = self._variances(self.brightness)[self.chosen]
+        prior = self._variances(self.envelope)[self.chosen]
         dense = prior.new_zeros(2, self._count)
-        dense[0, self.chosen] = (lensed.source[0] / self.brightness[self.chosen]) ** 2
+        dense[0, self.chosen] = (lensed.source[0] / self.envelope[self.chosen]) ** 2
         dense[1, self.chosen] = (1 - posterior_variances[0, : len(prior)] / prior).clamp(0, 1)
         factors: list[Tensor] = []
         for power, measured in zip(*map(self._levels, dense), strict=True):
@@ -100,11 +100,14 @@ class Multiscale:
         rows = torch.full((self._count + 1,), count, device=rays.device)
         rows[self.chosen] = numbers = torch.arange(count, device=rays.device)
         lensing = rays.new_zeros(count + 1, rays.shape[3]).scatter_add_(0, rows[index], share)[None, :-1]
-        prior = Prior(numbers[None], self._variances(self.brightness)[None, None, self.chosen].rsqrt(), count)
+        prior = Prior(numbers[None], self._variances(self.envelope)[None, None, self.chosen].rsqrt(), count)
         return Splines(**vars(matched), lensing=lensing, basis=self), prior
 
     def moved(self, placed: Matched, affine: Tensor) -> Self:
         return replace(self, anchor=self.anchor.moved(placed, affine))
+
+    def brightness(self, source: Tensor, points: Tensor) -> Tensor:
+        return self.sampled(self.picture(source)[None], points)[0]
 
     def picture(self, source: Tensor) -> Tensor:
         """The brightness of `source` [1, N] on a grid that is twice as fine as the finest lattice."""
@@ -162,10 +165,6 @@ class Splines(Matched):
         picture = self.basis.picture(source)
         up, across = torch.gradient(picture, spacing=self.basis.side / len(picture))
         return self.matching[..., :2].mT @ self.basis.sampled(torch.stack([across, up]), self.points[0]).mean(1)
-
-    def brightness(self, source: Tensor, points: Tensor) -> Tensor:
-        """[n] at `points` [2, n] of the basis."""
-        return self.basis.sampled(self.basis.picture(source)[None], points)[0]
 
 
 def _doubled(level: Tensor, beyond: str = "replicate") -> Tensor:

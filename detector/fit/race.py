@@ -22,6 +22,8 @@ _ROUNDS = (Detail(15, (120, 60, 36), 10**2), 0.1), (Detail(24, (230, 100, 70), 1
 """Of the race, each with the fraction by which a model of the arcs may be wrong."""
 _STEPS, _LEASH = 4, 0.06
 """In each round, and the prior width of ln θ_E there: a coarse source draws a lens towards less magnification."""
+_DISTINCT = 0.7
+"""Prior widths between lenses that count as different."""
 
 
 def starts_about(ring: Ring, mass: MassModel, count: int) -> Tensor:
@@ -37,23 +39,26 @@ def starts_about(ring: Ring, mass: MassModel, count: int) -> Tensor:
     return starts
 
 
-def raced(view: View, ring: Ring, mass: MassModel, starts: Tensor, finalists: int) -> tuple[Tensor, Tensor]:
-    """The best few distinct lenses from `starts`, best first, and their log evidence."""
+def raced(
+    view: View, centre: complex, radius: float, mass: MassModel, starts: Tensor, finalists: int
+) -> tuple[Tensor, Tensor]:
+    """The best few distinct lenses from `starts`, best first, and their log evidence. Cells follow the given ring."""
     estimate = Estimate(starts, torch.full_like(starts[:, 0], 20.0))
     mass = replace(mass, width=mass.width.index_fill(1, torch.tensor(macro.LOG_RADIUS, device=starts.device), _LEASH))
-    for (detail, tolerance), survivors in zip(_ROUNDS, (max(4, len(starts) // 4), finalists), strict=True):
-        cells = _shared(view.cells(ring.centre, ring.radius, detail, tolerance), len(estimate))
+    for (detail, tolerance), survivors in zip(_ROUNDS, (min(max(4, len(starts) // 4), 12), finalists), strict=True):
+        cells = _shared(view.cells(centre, radius, detail, tolerance), len(estimate))
         stage = Stage(cells=detail.cells, source_size=math.isqrt(detail.nodes), steps=_STEPS, loosening=1)
         fit = descended(cells, mass, estimate, stage)
         evidence = fit.log_evidence()
         evidence = evidence.where(evidence.isfinite() & fit.parameters.isfinite().all(1), -torch.inf)
         order = evidence.argsort(descending=True, stable=True)
-        apart = torch.cdist(*[(fit.parameters / mass.width)[order].nan_to_num()] * 2) > 0.7
+        lenses = (fit.parameters / mass.width)[order].nan_to_num()
+        apart = torch.cdist(lenses, lenses) > _DISTINCT
         distinct = (apart | ~torch.ones_like(apart).tril(-1)).all(1) & evidence[order].isfinite()
         order = order[distinct][:survivors]
         if not len(order):
             raise torch.linalg.LinAlgError("No start gave a finite evidence.")
-        estimate = fit.estimate[order]
+        estimate, mass = fit.estimate[order], replace(mass, mean=mass.mean.expand(len(evidence), -1)[order])
     return estimate.parameters, evidence[order]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.optimize import brentq
 
 from detector.fit import freedoms, macro
@@ -14,12 +15,17 @@ from detector.fit.hypotheses import PATIENCE, Hypothesis
 from detector.fit.mass import Companion, MassModel
 from detector.fit.model import Model
 from detector.fit.settings import EFFORTS, ModelSettings
+from detector.fit.solution import Lensed
 from detector.fit.view import View
 
 _OFFSET, _LUMINOUS = 0.05, 0.04
 """Arcsec: the prior widths of a band's offset, and of a companion's place about its light."""
 _COMPANION_SIGMA, _COMPANION_REACH = 3.0, 2.5
 """A neighbour within so many Einstein radii gets a mass, if the arcs show one by so many σ."""
+_WIDENINGS = (0.15, 0.3, 0.45)
+"""Pixels² of variance."""
+_WORTH_MORE_NODES, _WORTH_A_WIDER_PSF = 5.0, 3.0
+"""In log evidence."""
 _ROUGH, MOST_TOLERANCE = 1.25, 0.2
 """χ² per cell on the arcs, beyond which their model is given a fractional error, and the largest such error."""
 
@@ -35,34 +41,43 @@ def refined(
     ]
     views = [one.applied(one.blind, first.centre, best.ring.radius) for one in sortings]
     views[lead] = first.views[0]
-    mass, parameters = _completed(first, len(views), config.multipoles)
-    old = [first.solution.lensed[0] if band == lead else None for band in range(len(views))]
+    mass, parameters = _completed(first, views, config.multipoles)
+    old = [first.sources[0] if band == lead else None for band in range(len(views))]
     model = Model.laid(views, mass, parameters, effort.medium, old=old).adapted(1, PATIENCE)
     if len(views) > 1:
         model = model.optimised(4).adapted()
     pairs = enumerate(zip(sortings, model.with_arcs(), strict=True))
     views = [one.by_model(model, band).applied(view, model.centre, best.ring.radius) for band, (one, view) in pairs]
-    model = model.recut([without_specks(_refitted(view)) for view in views]).adapted().optimised(4)
+    model = model.recut([without_specks(refitted(view)) for view in views]).adapted().optimised(4)
     model = _with_companions(model, lead, satellite)
-    model = _freed(model, config).adapted()
-    model = (
-        model.recut([without_specks(_refitted(view)) for view in model.with_arcs()], effort.fine).adapted().optimised(3)
+    model = freed(_with_fitted_psfs(model), config).adapted()
+    fine, sizes = (
+        replace(effort.fine, regularisation=config.regularisation),
+        sorted(config.source_pixels or [effort.fine.nodes]),
     )
-    model = _freed(model, config).adapted()
-    views = _tolerant(model)
+    model = model.recut([without_specks(refitted(view)) for view in model.with_arcs()], replace(fine, nodes=sizes[0]))
+    model = model.adapted().optimised(3)
+    for size in sizes[1:]:
+        finer = model.recut(model.views, replace(fine, nodes=size), same_cells=True).adapted(2)
+        if not finer.solution.log_posterior > model.adapted().solution.log_posterior + _WORTH_MORE_NODES:
+            break
+        model = finer
+    model = freed(model, config).adapted()
+    views = tolerant(model)
     if any(view.tolerance for view in views):
         model = model.recut(views).adapted()
-    return model.optimised(4)
+    return model.optimised(5)
 
 
-def _refitted(view: View) -> View:
+def refitted(view: View) -> View:
+    """With its foreground fitted to what its arcs leave."""
     return replace(view, band=view.band.refitted(view.band.arcs, (0.01, 0.005)))
 
 
-def _completed(model: Model, bands: int, multipoles: float) -> tuple[MassModel, torch.Tensor]:
+def _completed(model: Model, views: Sequence[View], multipoles: float) -> tuple[MassModel, torch.Tensor]:
     """The mass model with waves and bands' offsets, and the parameters in its terms."""
-    mass, view = model.mass, model.views[0]
-    offset = (_OFFSET if view.band.observation.has_lens_light else 3 * _OFFSET) / view.band.pixel_scale * view.pixel
+    mass, view, bands = model.mass, views[0], len(views)
+    offset = (_OFFSET if all(one.band.has_galaxy for one in views) else 3 * _OFFSET) * view.arcsec
     widths = view.tensor([[*freedoms.least_widths(multipoles)[freedoms.GROUPS], *[offset] * (2 * bands - 2)]])
     mean, width, parameters = (
         torch.cat([values[:, macro.MAIN], extra, values[:, macro.EXTRA]], 1)
@@ -71,11 +86,36 @@ def _completed(model: Model, bands: int, multipoles: float) -> tuple[MassModel, 
     return MassModel(mean, width, len(freedoms.GROUPS), bands, mass.clumps), parameters
 
 
-def _freed(model: Model, config: ModelSettings) -> Model:
+def freed(model: Model, config: ModelSettings, may_ripple: bool = True) -> Model:
+    """With the departures from an ellipse that the evidence asks for."""
     if not config.multipoles:
         return model
-    widths = freedoms.preferred(model, config.multipoles)
+    widths = freedoms.preferred(model, config.multipoles, may_ripple)
     return model if np.allclose(widths, freedoms.widths_of(model)) else freedoms.with_widths(model, widths).optimised(4)
+
+
+def _with_fitted_psfs(model: Model) -> Model:
+    """Each band's PSF is widened for as long as the evidence gains. Resampling often blurs more than is stated."""
+
+    def tried(views: Sequence[View]) -> tuple[Model, np.ndarray]:
+        trial = model.recut(views).adapted()
+        parts = (one.inversion.log_occam_factor() - one.solved[1].square().sum() / 2 for one in trial.solution.lensed)
+        return trial, torch.cat(list(parts)).cpu().numpy()
+
+    (best, evidence), gains = tried(model.views), np.ones(len(model.views), bool)
+    for variance in _WIDENINGS:
+        side = np.array([variance / 2, 1 - variance, variance / 2])
+        kernel = np.outer(side, side)
+        wider = [
+            replace(view, band=view.band.with_psf(ndimage.correlate(view.band.psf, kernel))) for view in model.views
+        ]
+        trial, score = tried(wider)
+        gains &= score > evidence + _WORTH_A_WIDER_PSF
+        if not gains.any():
+            break
+        views = [new if gain else old for new, old, gain in zip(trial.views, best.views, gains, strict=True)]
+        best, evidence = trial if gains.all() else best.recut(views), score
+    return best
 
 
 def _with_companions(model: Model, lead: int, satellite: complex | None) -> Model:
@@ -97,19 +137,20 @@ def _with_companions(model: Model, lead: int, satellite: complex | None) -> Mode
     return model
 
 
-def _tolerant(model: Model) -> list[View]:
+def tolerant(model: Model) -> list[View]:
     """The views, with the fractional error that brings the misfit of their arcs down to the noise."""
-    views = []
-    for view, lensed in zip(model.views, model.solution.lensed, strict=True):
-        arcs, left = (values[0, : lensed.inversion.cells].cpu().numpy() for values in (lensed.model, lensed.solved[1]))
-        arcs, left = arcs[arcs > 5], left[arcs > 5]
+    return [
+        replace(view, tolerance=_tolerance(one)) for view, one in zip(model.views, model.solution.lensed, strict=True)
+    ]
 
-        def excess(tolerance: float, arcs: np.ndarray = arcs, left: np.ndarray = left) -> float:
-            return float((left**2 / (1 + (tolerance * arcs) ** 2)).mean()) - 1
 
-        if len(arcs) > 20 and excess(0) > _ROUGH - 1 + 2 * np.sqrt(2 / len(arcs)):
-            view = replace(
-                view, tolerance=brentq(excess, 0, MOST_TOLERANCE) if excess(MOST_TOLERANCE) < 0 else MOST_TOLERANCE
-            )
-        views.append(view)
-    return views
+def _tolerance(lensed: Lensed) -> float:
+    arcs, left = (values[0, : lensed.inversion.cells].cpu().numpy() for values in (lensed.model, lensed.solved[1]))
+    arcs, left = arcs[arcs > 5], left[arcs > 5]
+
+    def excess(tolerance: float) -> float:
+        return float((left**2 / (1 + (tolerance * arcs) ** 2)).mean()) - 1
+
+    if len(arcs) < 20 or excess(0) < _ROUGH - 1 + 2 * np.sqrt(2 / len(arcs)):
+        return 0.0
+    return brentq(excess, 0, MOST_TOLERANCE) if excess(MOST_TOLERANCE) < 0 else MOST_TOLERANCE

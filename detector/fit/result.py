@@ -67,7 +67,7 @@ class BandFit:
     """The light of a lens in one image. Pictures cover the fitted window, in the image's flux unit per pixel."""
 
     observation: Observation
-    """A batch of one: the window, with the fit's final mask and the noise level that it measured."""
+    """A batch of one: the window, with the mask, the noise level and the PSF that the fit ended with."""
     corner: np.ndarray
     """x and y of the window's first pixel, as 0-based pixels of the user's image."""
     to_frame: np.ndarray

@@ -7,6 +7,9 @@ from pydantic import Field
 
 from simlens.runtime.settings import PathText, settings
 
+Form = Literal["gradient", "curvature", "adaptive_gradient", "adaptive_curvature"]
+Regularisation = Literal["best", Form]
+
 
 @dataclass(frozen=True)
 class Detail:
@@ -18,6 +21,7 @@ class Detail:
     """The most of each: see `Cells.choose`."""
     nodes: int
     """The most that a source may have."""
+    regularisation: Regularisation = "best"
 
 
 @dataclass(frozen=True)
@@ -48,4 +52,12 @@ class ModelSettings:
     multipoles: Annotated[float, Field(ge=0, le=0.1)] = 0.01
     """The amplitude of multipoles that every lens is allowed. Real lenses have them, and they would pass for subhaloes.
     The evidence may ask for more, unless this is 0, which keeps the lens elliptical."""
+    regularisation: Regularisation = "best"
+    """The source. `best` is splines of many sizes, whose prior the evidence adapts place by place. Any other is the
+    Delaunay mesh of Vegetti et al., smoothed in that way."""
+    source_pixels: Annotated[tuple[Annotated[int, Field(ge=30, le=4000)], ...], Field(min_length=1)] | None = None
+    """The most splines or mesh points that a source may have. Of several, the evidence picks one. None leaves it
+    to `effort`."""
+    supersampling: Annotated[int, Field(ge=1, le=4)] | None = None
+    """Rays along the side of a cell. None is 2, or 3 for pixels over 0.07″."""
     cosmology: PathText = "Planck15"

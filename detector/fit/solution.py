@@ -5,7 +5,7 @@ This is the one optimiser. Everything is batched, over images or over starts.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -43,13 +43,13 @@ class Basis(Protocol):
     def under(self, rays: Tensor, cells: Cells) -> tuple[Placed, Prior]:
         """For each cell's `rays` [B, 2, R, P]."""
 
-    def moved(self, placed: Placed, affine: Tensor) -> Self:
-        """After the source-plane positions have changed by `affine` [B, 3, 2] times `affine_shapes`."""
+    def moved(self, placed: Any, affine: Tensor) -> Self:
+        """After the rays that `under` has `placed` changed by `affine` [B, 3, 2] times `affine_shapes`."""
 
 
-def affine_shapes(placed: Placed) -> Tensor:
-    """[B, 3, P]: a loose prior's width of stretching along x and y, and of shifting."""
-    return 3 * torch.cat([placed.offset, placed.radius[:, None, None].expand(-1, 1, placed.offset.shape[2])], 1)
+def affine_shapes(offset: Tensor, radius: Tensor) -> Tensor:
+    """[B, 3, P]: a loose prior's width of stretching a placed source along x and y, and of shifting it."""
+    return 3 * torch.cat([offset, radius[:, None, None].expand(-1, 1, offset.shape[2])], 1)
 
 
 @dataclass(frozen=True)
@@ -174,10 +174,10 @@ class Solution:
     def log_evidence(self) -> Tensor:
         """[B] with the mass model integrated out too, in Laplace's approximation."""
         count = self.parameters.shape[1]
-        return self._where_solved(self.log_posterior + self.tight.covariance[:, :count, :count].logdet() / 2)
+        return self._where_solved(self.log_posterior - self.tight.curvature[:, :count, :count].logdet() / 2)
 
     def _where_solved(self, values: Tensor) -> Tensor:
-        failed = torch.stack([one.inversion.failed for one in self.lensed]).any(0)
+        failed = SideBySide([one.inversion for one in self.lensed]).failed
         return values.where(values.isfinite() & ~failed, -torch.inf)
 
     @cached_property
@@ -192,7 +192,9 @@ class Solution:
         """[B, K + AFFINE × bands, P] of the data, per prior width of each parameter and of moving each source."""
         parts, count = [], self.parameters.shape[1]
         for band, (one, (_, moves)) in enumerate(zip(self.lensed, self._linearised, strict=True)):
-            affine = (affine_shapes(one.placed)[:, :, None] * one.gradient[:, None]).flatten(1, 2)
+            affine = (affine_shapes(one.placed.offset, one.placed.radius)[:, :, None] * one.gradient[:, None]).flatten(
+                1, 2
+            )
             blurred = torch.cat([one.changes(moves) * self.mass.width[..., None], affine], 1) @ one.cells.blur
             gaps = [0, 0, AFFINE * band, AFFINE * (len(self.layers) - band - 1)]
             parts.append(torch.cat([blurred[:, :count], functional.pad(blurred[:, count:], gaps)], 1))

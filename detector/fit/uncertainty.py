@@ -9,7 +9,12 @@ from detector.fit.settings import ModelSettings
 
 
 def covariance_of(model: Model, config: ModelSettings) -> np.ndarray:
-    """[8, 8] of the vector of `detector.fit.macro`.
+    """[8, 8] of the vector of `detector.fit.macro`."""
+    return fitted_covariance(model, config)
+
+
+def fitted_covariance(model: Model, config: ModelSettings) -> np.ndarray:
+    """From the fit alone.
 
     A twist or a multipole that the evidence does not ask for may be there all the same, and would move the power law.
     So the errors allow for those that real lenses typically have.

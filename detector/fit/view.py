@@ -30,25 +30,33 @@ class View:
     """[2, 3] from pixels about the middle of the window, and 1, to the frame."""
     scales: np.ndarray
     """Of each group of `light_errors`."""
+    supersampling: int
+    """Rays along the side of a cell."""
     tolerance: float = 0.0
     """The fractional error of the arcs' model, such as a wrong PSF causes in a very bright lens."""
 
     @classmethod
-    def of(cls, band: Band, first: Band, turn: np.ndarray) -> Self:
+    def of(cls, band: Band, first: Band, turn: np.ndarray, supersampling: int | None = None) -> Self:
         """`turn` [2, 2] takes the band's axes to those of the `first`. The lens galaxies are made to coincide."""
-        linear = turn * band.pixel_scale / first.pixel_scale
-        shift = first.foreground.centre - linear @ band.foreground.centre
-        return cls(band, np.column_stack([linear, shift]), light_errors.START)
+        linear, have_galaxies = turn * band.pixel_scale / first.pixel_scale, band.has_galaxy and first.has_galaxy
+        there, here = (one.foreground.centre if have_galaxies else one.expected for one in (first, band))
+        rays = supersampling or (2 if band.pixel_scale < 0.07 else 3)
+        return cls(band, np.column_stack([linear, there - linear @ here]), light_errors.START, rays)
+
+    @property
+    def centre(self) -> complex:
+        """Of its lens galaxy, or where that is expected."""
+        return complex(self.to_frame(np.array(complex(*self.band.foreground.centre))))
+
+    @property
+    def arcsec(self) -> float:
+        """In the frame's unit."""
+        return self.pixel / self.band.pixel_scale
 
     @property
     def pixel(self) -> float:
         """The side of one of its pixels."""
         return math.sqrt(abs(np.linalg.det(self.matrix[:, :2])))
-
-    @property
-    def supersampling(self) -> int:
-        """Rays along the side of a cell. Large pixels need more."""
-        return 2 if self.band.pixel_scale < 0.07 else 3
 
     def to_frame(self, places: np.ndarray) -> np.ndarray:
         """Of places x + iy."""
@@ -76,12 +84,12 @@ class View:
             weight = weight / (1 + weight * (tolerance * factor * band.seen[0].clip(min=0)) ** 2)
         pixels, shift = band.pixels(factor, weight), complex(*band.shift(factor))
         middle = (centre - shift) / factor
-        about = *self.tensor([[middle.real], [middle.imag], [radius / factor]]), _FARTHEST
-        pyramid = Pyramid(pixels, *about)
+        x, y, size = self.tensor([[middle.real], [middle.imag], [radius / factor]])
+        pyramid = Pyramid(pixels, x, y, size, _FARTHEST)
         if band.arcs.any():  # Where the model has light and the data have none, the fit must see it.
             arcs = torch.zeros_like(pixels.image)
             arcs[0, : pixels.shape[0], : pixels.shape[1]] = self.tensor(blocks(abs(band.arcs), factor) / factor**2)
-            pyramid.also_for(Pyramid(replace(pixels, image=arcs), *about))
+            pyramid.also_for(Pyramid(replace(pixels, image=arcs), x, y, size, _FARTHEST))
         distance = (pixels.x[::4] + 1.5 - middle.real).hypot(pixels.y[::4, None] + 1.5 - middle.imag) * factor / radius
         pyramid.nearby = pyramid.nearby.where(
             pyramid.nearby > 4.5, 4 - (distance - 1).abs() * (0.5 + 0.5 * (distance > 1))

@@ -1,6 +1,5 @@
 """All of gravitational imaging for one image."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
@@ -8,26 +7,29 @@ from typing import Annotated, Literal
 import numpy as np
 import torch
 from pydantic import Field
+from threadpoolctl import threadpool_limits
 
 from detector.detections import OK
+from detector.fit.modeller import Fitted, fit_model
+from detector.fit.settings import ModelSettings
 from detector.imaging.corrections import Corrections
-from detector.imaging.evidence import LOG_STRENGTHS, Solution
+from detector.imaging.mass import KINDS, Halo, host_of
 from detector.imaging.models import SmoothModel
 from detector.imaging.nested import Cache, confirm
 from detector.imaging.result import ImageAnalysis
-from detector.imaging.scan import Scan, region
-from detector.imaging.search import search
-from detector.imaging.smooth import ModelSettings, fit_cutout
-from detector.imaging.verdict import POOR_FIT, judge
+from detector.imaging.scan import THRESHOLD, Scan, near_neighbour, region
+from detector.imaging.search import plain, search
+from detector.imaging.verdict import Sampler, judge
 from detector.prepare.cutouts import Hints, prepare
+from detector.prepare.pixels import LARGEST
 from simlens.observing.observation import Observation
 from simlens.runtime.devices import full_precision
 from simlens.runtime.settings import settings
 
-_SMALLEST, _LEAST_AREA = 32, 0.5
-"""Pixels on a side, and arcsec² of the searched region."""
-_MOST_PRIOR_CHI_SQUARED, _LARGEST_SOURCE = 80.0, 0.7
-"""χ² of the lens under its prior, and the source's rms size in Einstein radii."""
+_FIELD, _LEAST_AREA = 8.0, 0.5
+"""Arcsec on a side to which a cutout is cropped, and arcsec² of the searched region."""
+_OPEN_TO_APPEAL = (OK, "slope_at_limit", "poor_fit")
+"""A subhalo can be what spoils the smooth model, so the search has the last word on these."""
 _NO_HINTS = Hints()
 
 
@@ -50,52 +52,41 @@ def analyse(
     cache: Cache = lambda name, compute: compute(),
 ) -> ImageAnalysis:
     """For a batch of one. Without `search_subhaloes` it stops once it knows what it could have found."""
-    result = ImageAnalysis("image_too_small", np.array(observation.image.shape[1:]))
-    if min(result.shape) < _SMALLEST:
-        return result
-    try:
-        smooth, first = fit_cutout(observation, hints, config)
-        if hints.einstein_radius is None and _is_no_lens(smooth):
-            # Too small a lens leaves a ring for its source, so the arcs' own radius is the next thing to try.
-            smooth, first = fit_cutout(observation, replace(hints, einstein_radius=_arc_radius(smooth)), config)
-        searched = region(smooth)
-        model = SmoothModel.of(smooth, prepare(observation, [hints]), searched)
-        result = replace(result, status=_status(smooth, searched), smooth=model)
-        # A subhalo can be what spoils the smooth model, so the search has the last word on these two faults.
-        if result.status not in (OK, "slope_at_limit", "poor_fit"):
+    with threadpool_limits(1, "blas"):  # NumPy's own threads would spin on the cores that torch needs.
+        middle = observation.cropped(min(LARGEST, round(_FIELD / float(observation.pixel_scale))))
+        fitted = fit_model([(middle, hints)], config)
+        result = ImageAnalysis(fitted.status, np.array(observation.image.shape[1:]))
+        if fitted.model is None:
             return result
-        scans = [Scan.of(smooth, profile, searched) for profile in ("pseudo_jaffe", "nfw")]
-        result = replace(result, pseudo_jaffe_scan=scans[0], nfw_scan=scans[1])
-        if not search_subhaloes:
+        searched = region(fitted.model)
+        result = replace(result, smooth=SmoothModel.of(fitted.model, prepare(observation, [hints]), searched, config))
+        if result.status not in _OPEN_TO_APPEAL:
             return result
+        if searched.sum() * fitted.model.pixel_scale**2 < _LEAST_AREA:
+            return replace(result, status="signal_to_noise_too_low")
         sample = partial(confirm, live_points=config.live_points, seed=seed, cache=cache)
-        convergence = Corrections.over(smooth, searched).convergence()
-        searches, chosen = search(smooth, scans, convergence), sample if config.evidence == "nested" else None
-        candidate, fault = judge(searches, first, searched, convergence, config.multipoles, chosen)
-        return replace(result, status=fault or OK, candidate=candidate)
-    except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
-        return replace(result, status="fit_failed")
+        try:
+            return _searched(result, fitted, config, search_subhaloes, sample if config.evidence == "nested" else None)
+        except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
+            return replace(result, status="fit_failed")
 
 
-def _is_no_lens(solution: Solution) -> bool:
-    plane = solution.plane
-    offset = plane.reference - (plane.reference @ plane.share)[:, None]
-    size = (offset.square().sum(0) @ plane.share).sqrt() / solution.lens.einstein_radius
-    return solution.prior_chi_squared > _MOST_PRIOR_CHI_SQUARED or bool(size > _LARGEST_SOURCE)
-
-
-def _arc_radius(solution: Solution) -> float:
-    cells, (x, y) = solution.cutout.cells, solution.lens.centre
-    return float((cells.x - x).hypot(cells.y - y)[0] @ solution.plane.share) * solution.cutout.pixel_scale
-
-
-def _status(solution: Solution, searched: np.ndarray) -> str:
-    faults = {
-        "fit_failed": not math.isfinite(solution.log_evidence),
-        "signal_to_noise_too_low": searched.sum() * solution.cutout.pixel_scale**2 < _LEAST_AREA,
-        "regularisation_at_limit": min(abs(solution.log_strength - limit) for limit in LOG_STRENGTHS) < 0.5,
-        "not_a_lens": _is_no_lens(solution),
-        "slope_at_limit": solution.slope_at_limit,
-        "poor_fit": solution.misfit > POOR_FIT,
-    }
-    return next((name for name, fault in faults.items() if fault), OK)
+def _searched(
+    result: ImageAnalysis, fitted: Fitted, config: ModelSettings, search_subhaloes: bool, sample: Sampler | None
+) -> ImageAnalysis:
+    smooth = fitted.model
+    assert smooth is not None and result.smooth is not None
+    view, searched, host = smooth.views[0], result.smooth.region, host_of(smooth, config.cosmology)
+    allowed = view.grid[searched | near_neighbour(smooth, view.grid)]
+    places = view.tensor(np.column_stack([allowed.real, allowed.imag]))
+    haloes, start = {name: Halo(name, host, smooth.pixel_scale, places) for name in KINDS}, plain(smooth, config)
+    scans = {name: Scan.of(start, halo, searched) for name, halo in haloes.items()}
+    result = replace(result, pseudo_jaffe_scan=scans["pseudo_jaffe"], nfw_scan=scans["nfw"])
+    if not search_subhaloes:
+        return result
+    convergence = Corrections.over(start, searched).convergence()
+    searches = search(smooth, start, haloes, scans, convergence, config)
+    candidate, fault = judge(searches, fitted.hypotheses[0].model.views[0], searched, convergence, sample)
+    if candidate.best.delta_log_evidence >= THRESHOLD:
+        result = replace(result, status=fault or OK)
+    return replace(result, candidate=candidate)

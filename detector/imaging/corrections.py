@@ -10,9 +10,10 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from detector.fit.mass import PLACE
+from detector.fit.model import Model
 from detector.fit.projection import Projection
-from detector.imaging.evidence import Solution
-from detector.imaging.mass import PLACE
+from detector.fit.solution import AFFINE, Solution
 from detector.imaging.search import Comparison
 
 LEVELS = (0.01, 0.03, 0.1)
@@ -37,48 +38,48 @@ class Clump:
 class Corrections:
     """About one smooth model."""
 
-    smooth: Solution
+    smooth: Model
     centres: Tensor
     """[n, 2]."""
     width: float
 
     @classmethod
-    def over(cls, smooth: Solution, searched: np.ndarray) -> Self:
-        scale = smooth.cutout.pixel_scale
+    def over(cls, smooth: Model, searched: np.ndarray) -> Self:
+        view, scale = smooth.views[0], smooth.pixel_scale
         step, covered = max(1, round(_SPACING / scale)), ndimage.distance_transform_edt(~searched) * scale <= _BEYOND
-        centres = np.stack(smooth.cutout.grid, -1)[::step, ::step][covered[::step, ::step]]
-        return cls(smooth, smooth.parameters.new_tensor(centres), _WIDTH * step)
+        centres = view.grid[::step, ::step][covered[::step, ::step]]
+        return cls(smooth, view.tensor(np.column_stack([centres.real, centres.imag])), _WIDTH * step)
 
     def convergence(self) -> np.ndarray:
         """[H, W] at the middle level, after Gauss–Newton steps on source, lens and corrections together."""
-        best, level, amplitudes = self.smooth, LEVELS[1], self.centres.new_zeros(len(self.centres))
+        best, level, amplitudes = self.smooth.solution, LEVELS[1], self.centres.new_zeros(len(self.centres))
         for _ in range(_STEPS):
-            lens, blobs = self._joint(best, amplitudes, level).change[0].split([len(best.parameters), len(amplitudes)])
+            change = self._joint(best, amplitudes, level).change
+            lens, blobs = change[:, : best.parameters.shape[1]], change[0, -len(amplitudes) :]
             for share in (1, 0.3):
                 moved = amplitudes + share * blobs
-                trial = replace(best.moved(share * lens), shifts=torch.tensordot(level * moved, self._moves, 1))
-                if trial.log_posterior - moved.square().sum() / 2 > best.log_posterior - amplitudes.square().sum() / 2:
+                layer = replace(best.layers[0], shifts=torch.tensordot(level * moved, self._moves, 1))
+                trial = replace(best, layers=(layer,), parameters=best.parameters + share * lens * best.mass.width)
+                if trial.log_peak - moved.square().sum() / 2 > best.log_peak - amplitudes.square().sum() / 2:
                     best, amplitudes = trial, moved
                     break
-        x, y = (self.centres.new_tensor(axis) for axis in self.smooth.cutout.grid)
+        view = self.smooth.views[0]
         across, up = (
-            (-((axis[:, None] - centres) ** 2) / (2 * self.width**2)).exp()
-            for axis, centres in zip((x[0], y[:, 0]), self.centres.mT, strict=True)
+            (-((view.tensor(axis)[:, None] - centres) ** 2) / (2 * self.width**2)).exp()
+            for axis, centres in zip((view.grid[0].real, view.grid[:, 0].imag), self.centres.mT, strict=True)
         )
         return ((up * level * amplitudes) @ across.mT).cpu().numpy()
 
     def clump(self, candidate: Comparison) -> Clump:
         """From one linear step. Where the smooth model already holds the candidate as `shifts`, those count too."""
-        smooth, cells, count = self.smooth, self.smooth.cutout.cells, len(self.smooth.parameters)
+        smooth = self.smooth.solution
+        (layer,), count = smooth.layers, smooth.responses.shape[1]
         joint = self._joint(smooth, self.centres.new_zeros(len(self.centres)), 1.0)
-        template = smooth.responses(
-            -smooth.mass.deflection(candidate.profile, candidate.halo[None], cells.x[0], cells.y[0])
-        )
-        pulls = torch.stack([joint.pull[0], joint.directions[0, :, : template.shape[2]] @ template[0, 0]], 1)
-        if smooth.shifts is not None:
-            pulls[:, 0] += pulls[:, 1]
+        moves = -candidate.kind.deflection(candidate.halo[None], layer.cells.x, layer.cells.y)
+        signal = joint.directions[0, :, : smooth.data.shape[1]].double() @ smooth.effects([moves[None]])[0, 0].double()
+        pulls = torch.stack([joint.pull[0] + (signal if isinstance(layer.shifts, Tensor) else 0), signal], 1)
         places = torch.cat([candidate.halo[None, PLACE], self.centres])
-        gaps = torch.cdist(places, self.centres) * smooth.cutout.pixel_scale
+        gaps = torch.cdist(places, self.centres).double() * self.smooth.pixel_scale
         apertures = functional.pad((-((gaps / _APERTURE) ** 2) / 2).exp(), [count, 0])
         is_blob = functional.pad(torch.ones_like(gaps[0]), [count, 0]).diag()
         rows = []
@@ -93,12 +94,12 @@ class Corrections:
     @cached_property
     def _moves(self) -> Tensor:
         """[n, 2, P] of the rays, for a unit central convergence in each blob."""
-        cells = self.smooth.cutout.cells
+        cells = self.smooth.solution.layers[0].cells
         offset = torch.cat([cells.x, cells.y]) - self.centres[..., None]
         squared = offset.square().sum(1, keepdim=True) / (2 * self.width**2) + 1e-9
         return offset * (-squared).expm1() / squared
 
     def _joint(self, solution: Solution, amplitudes: Tensor, level: float) -> Projection:
-        responses = torch.cat([solution.lens_responses, solution.responses(level * self._moves)], 1)
-        offset = torch.cat([solution.offset, amplitudes])[None]
-        return Projection.of(solution.inversion, solution.cutout.cells.data, responses, offset)
+        responses = torch.cat([solution.responses, solution.effects([level * self._moves[None]])], 1)
+        offset = torch.cat([functional.pad(solution.offset, [0, AFFINE]), amplitudes[None]], 1)
+        return Projection.of(solution.tight.inversion, solution.data, responses, offset)

@@ -1,108 +1,77 @@
-"""The mass model as a vector: the smooth lens of `detector.fit.macro`, then log mass, x and y of each halo."""
+"""Dark haloes as clumps of the modeller. A halo's strength is its log mass, and lengths are in pixels."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from detector.fit import macro
+from detector.fit.mass import PLACE, STRENGTH, Companion
+from detector.fit.model import Model
 from simlens.dark_matter.subhaloes import HaloSettings, Host, radii
+from simlens.lensing.cosmology import distances
 
 KINDS = {"pseudo_jaffe": HaloSettings(profile="pseudo_jaffe"), "nfw": HaloSettings(profile="nfw")}
 LOG_MASS_PRIORS = {"pseudo_jaffe": (math.log10(4e6), math.log10(4e10)), "nfw": (7.0, 11.5)}
 """A subhalo's prior is uniform in log mass and over the searched area."""
-HALO, HOST = slice(-3, None), slice(-3)
-"""Of the vector: its last halo, and all before that."""
-LOG_MASS, PLACE = -3, slice(-2, None)
-"""Of that halo."""
-SLOPES = (1.32, 2.68)
-"""That can be traced."""
-_TERMS = 10
-_FREE, _LUMINOUS = 1.0, 0.15
-"""Arcsec: the prior width of a subhalo's position while it is fitted, and of a satellite's about its light."""
+_FREE = 1.0
+"""Arcsec: the prior width of a subhalo's position while it is fitted."""
+
+
+def host_of(model: Model, cosmology: str) -> Host:
+    """What sets the haloes' units and sizes."""
+    observation, cosmos = model.views[0].band.observation, distances(cosmology)
+    geometry = cosmos.geometry(float(observation.z_lens), float(observation.z_source))
+    units = float(geometry.kpc_per_arcsec), float(geometry.critical_density), cosmos.hubble_constant
+    return Host(0, 0, model.radius * model.pixel_scale, 0, *units)
 
 
 @dataclass(frozen=True)
-class MassModel:
-    """Lengths are in pixels. The prior is Gaussian."""
+class Halo:
+    """A kind of halo in one lens."""
 
+    profile: str
+    """A key of `KINDS`."""
     host: Host
-    """In arcsec. It only sets the haloes' units and sizes."""
     pixel_scale: float
-    mean: Tensor
-    width: Tensor
-    haloes: tuple[str, ...] = ()
-    """Their profiles: keys of `KINDS`."""
-    places: Tensor | None = None
-    """[n, 2] the pixels in which the last halo may lie, if it is a dark one."""
+    places: Tensor
+    """[n, 2] the pixels in which it may lie."""
 
-    @property
-    def smooth_count(self) -> int:
-        return len(self.mean) - 3 * len(self.haloes)
+    def deflection(self, clumps: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        offset = torch.stack([x, y], 1) - clumps[:, PLACE, None]
+        squared, log_mass = offset.square().sum(1, keepdim=True) + 1e-4, clumps[:, STRENGTH, None, None].clamp(5, 12.5)
+        exponent, log_scale = self._sizes
+        scale = 10 ** (exponent * (log_mass - 9) + log_scale)
+        enclosed = 10**log_mass * KINDS[self.profile].shape.projected_mass(squared.sqrt() / scale)
+        return offset * (enclosed / (math.pi * self.host.critical_density * self.pixel_scale**2 * squared))
 
-    def with_halo(self, profile: str, start: Tensor, places: Tensor | None = None) -> Self:
-        """With a satellite near `start`, or with a dark halo anywhere in `places`."""
-        spread = (_LUMINOUS if places is None else _FREE) / self.pixel_scale
-        mean, width = torch.cat([self.mean, start]), torch.cat([self.width, start.new_tensor([1, spread, spread])])
-        return replace(self, mean=mean, width=width, haloes=(*self.haloes, profile), places=places)
+    def confined(self, clumps: Tensor) -> Tensor:
+        nearest = self.places[torch.cdist(clumps[:, PLACE], self.places).argmin(1)]
+        log_mass = clumps[:, :1].clamp(*LOG_MASS_PRIORS[self.profile])
+        return torch.cat([log_mass, clumps[:, PLACE].clamp(nearest - 0.5, nearest + 0.5)], 1)
 
-    def confined(self, parameters: Tensor) -> Tensor:
-        """With the slope in `SLOPES`, and the dark halo within its prior."""
-        parameters = parameters.clone()
-        parameters[macro.SLOPE].clamp_(*SLOPES)
-        if self.places is not None:
-            nearest = self.places[(self.places - parameters[PLACE]).norm(dim=1).argmin()]
-            parameters[LOG_MASS].clamp_(*LOG_MASS_PRIORS[self.haloes[-1]])
-            parameters[PLACE].clamp_(nearest - 0.5, nearest + 0.5)
-        return parameters
-
-    def with_multipoles(self, largest: float, parameters: Tensor) -> tuple[Self, Tensor]:
-        """The model that allows multipoles up to `largest`, and `parameters` in its terms."""
-        count, pixel_scale = self.smooth_count, parameters.new_tensor([self.pixel_scale])
-        zeros, widths = (values[0, macro.EXTRA] for values in macro.prior(pixel_scale, largest))
-        mean, width, parameters = (
-            torch.cat([values[macro.MAIN], extra, values[count:]])
-            for values, extra in ((self.mean, zeros), (self.width, widths), (parameters, zeros))
-        )
-        return replace(self, mean=mean, width=width), parameters
-
-    def landing(self, parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """[B, 2, n] source-plane positions of rays [n], for `parameters` [B, K]."""
-        count = self.smooth_count
-        landing = macro.trace(parameters, x[None, None], y[None, None], _TERMS)[:, :, 0]
-        if count > macro.COUNT:
-            waves = macro.multipole_moves(parameters[:, :count], x[None], y[None])
-            landing = landing + (parameters[:, macro.COUNT : count, None, None] * waves).sum(1)
-        for profile, halo in zip(self.haloes, parameters[:, count:].unflatten(1, (-1, 3)).unbind(1), strict=True):
-            landing = landing - self.deflection(profile, halo, x, y)
-        return landing
-
-    def deflection(self, profile: str, haloes: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """[B, 2, n] at rays [n], of haloes [B, 3]."""
-        offset = torch.stack(torch.broadcast_tensors(x, y), -2) - haloes[:, PLACE, None]
-        squared = offset.square().sum(1, keepdim=True) + 1e-6
-        return offset * (
-            self.enclosed(profile, haloes[:, LOG_MASS], squared.sqrt()) / (math.pi * self.critical_density * squared)
-        )
-
-    def enclosed(self, profile: str, log_mass: Tensor, distance: Tensor) -> Tensor:
-        """M☉ in projection within `distance` [B, 1, n] of haloes [B]."""
-        mass, shape = 10 ** log_mass.clamp(5, 12.5), KINDS[profile].shape
-        scale = radii(mass.cpu().numpy(), self.host, KINDS[profile]) / (shape.radius_per_scale * self.kpc_per_pixel)
-        return mass[:, None, None] * shape.projected_mass(distance / distance.new_tensor(scale)[:, None, None])
+    def put_in(self, model: Model, start: Tensor) -> Model:
+        """`model` with one such halo at `start` [3]."""
+        mass = model.mass.with_clump(self, start, start.new_tensor([1, *[_FREE / self.pixel_scale] * 2]))
+        return model.at(mass, mass.confined(torch.cat([model.parameters, start[None]], 1)))
 
     @cached_property
-    def critical_density(self) -> float:
-        """M☉ per pixel."""
-        return self.host.critical_density * self.pixel_scale**2
+    def _sizes(self) -> tuple[float, float]:
+        """The scale radius is a power of the mass. These are that power, and its log10 in pixels at 1e9 M☉."""
+        kind = KINDS[self.profile]
+        kpc = radii(np.array([1e9, 1e10]), self.host, kind) / kind.shape.radius_per_scale
+        low, high = np.log10(kpc / (self.host.kpc_per_arcsec * self.pixel_scale)).tolist()
+        return high - low, low
 
-    @property
-    def kpc_per_pixel(self) -> float:
-        return self.host.kpc_per_arcsec * self.pixel_scale
+
+def log_companion_mass(model: Model, host: Host) -> float:
+    """log10 M☉ of the pseudo-Jaffe haloes whose cores deflect as the luminous companions do. NaN without any."""
+    clumps = model.mass.each_clump(model.parameters)
+    radii = [float(one[0, STRENGTH]) * model.pixel_scale for kind, one in clumps if isinstance(kind, Companion)]
+    total = math.pi * host.critical_density * host.einstein_radius**0.5 * sum(radius**1.5 for radius in radii)
+    return math.log10(max(total, 1e6)) if radii else math.nan
 
 
 def deprojected(projected_distance: float | np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -1,15 +1,16 @@
 """Fitted models as plain numbers and pictures, in arcsec from the middle of the image and in its flux unit."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from detector.fit import macro
-from detector.imaging.evidence import Solution
+from detector.fit.description import band_fit, mass_fit
+from detector.fit.model import Model
+from detector.fit.settings import ModelSettings
+from detector.imaging.mass import host_of, log_companion_mass
 from detector.prepare.cutouts import PreparedCutouts
 from detector.prepare.pixels import LARGEST
 from simlens.lensing.cosmology import Geometry
@@ -38,31 +39,10 @@ class FittedLens:
     source_pixel_scale: float
 
     @classmethod
-    def of(cls, solution: Solution) -> Self:
-        cells, share, scale = solution.cutout.cells, solution.plane.share, solution.cutout.pixel_scale
-        landing = solution.mass.landing(solution.parameters[None], cells.x[0], cells.y[0])[0]
-        centre = landing @ share
-        reach, order = (landing - centre[:, None]).abs().amax(0).sort()
-        spacing = 2.4 * float(reach[share[order].cumsum(0) < 0.98].max().clamp(min=2)) / _STAMP
-        axis = (torch.arange(_STAMP, device=centre.device) - (_STAMP - 1) / 2) * spacing
-        points = centre[:, None] + torch.cartesian_prod(axis, axis).flip(1).mT
-        taper = np.clip(np.minimum(np.arange(_STAMP), np.arange(_STAMP)[::-1]) / (_STAMP / 12), 0, 1)
-        stamp = solution.brightness(points).reshape(_STAMP, _STAMP) * np.outer(taper, taper)
-        lens = macro.with_multipoles(solution.parameters[None, : solution.mass.smooth_count].cpu())
-        return cls(
-            einstein_radius=lens.einstein_radius.item() * scale,
-            slope=lens.slope.item(),
-            axis_ratio=lens.axis_ratio.item(),
-            position_angle=lens.position_angle.item(),
-            shear_1=lens.shear_1.item(),
-            shear_2=lens.shear_2.item(),
-            centre=solution.lens.centre.cpu().numpy() * scale,
-            multipole_amplitude=lens.multipole_amplitude[0].numpy(),
-            multipole_angle=lens.multipole_angle[0].numpy(),
-            source=stamp * float(solution.cutout.pixels.unit) * spacing**2,
-            source_centre=centre.cpu().numpy() * scale,
-            source_pixel_scale=spacing * scale,
-        )
+    def of(cls, model: Model, config: ModelSettings) -> Self:
+        mass = mass_fit(model, config)
+        values: dict[str, Any] = vars(mass) | vars(band_fit(model, 0, _STAMP)) | {"centre": np.array([mass.x, mass.y])}
+        return cls(**{key: values[key] for key in cls.__dataclass_fields__})
 
     def scene(self, geometry: Geometry, galaxy: int = 0) -> Scene:
         """Ready to render. `galaxy` is any number by which to know the source again."""
@@ -81,11 +61,11 @@ class SmoothModel:
     observation: Observation
     """The image as it was given, cropped to what any detector looks at."""
     foreign: Tensor
-    """Of `observation`: the light that the preparation masks for every detector."""
+    """Of `observation`: the light that the preparation masks for a network."""
     fitted: Observation
     """The fitted part, with the fit's final mask and the noise level that it measured."""
     galaxy: np.ndarray
-    """The lens galaxy and the sky."""
+    """The lens galaxy, its neighbours and the sky."""
     arcs: np.ndarray
     region: np.ndarray
     """True where subhaloes are searched for."""
@@ -97,23 +77,21 @@ class SmoothModel:
     noise_correlation: float
 
     @classmethod
-    def of(cls, smooth: Solution, prepared: PreparedCutouts, region: np.ndarray) -> Self:
-        cutout, fitted = smooth.cutout, smooth.cutout.observation
-        unit, satellites = float(cutout.pixels.unit), smooth.parameters[smooth.mass.smooth_count :: 3]
-        stated = fitted.noise.masked_fill(fitted.mask, torch.nan).nanmedian()
+    def of(cls, smooth: Model, prepared: PreparedCutouts, region: np.ndarray, config: ModelSettings) -> Self:
+        band = band_fit(smooth, 0)
         return cls(
-            lens=FittedLens.of(smooth),
+            lens=FittedLens.of(smooth, config),
             observation=prepared.observation.cropped(LARGEST).to("cpu"),
             foreign=replace(prepared.observation, mask=prepared.foreign).cropped(LARGEST).mask.cpu(),
-            fitted=replace(fitted, noise=fitted.noise * (cutout.pixels.scatter * unit / stated)).to("cpu"),
-            galaxy=cutout.background + unit * smooth.galaxy_change[0].cpu().numpy(),
-            arcs=unit * smooth.arcs[0].cpu().numpy(),
+            fitted=band.observation,
+            galaxy=band.galaxy + band.foreground,
+            arcs=band.arcs,
             region=region,
-            log_satellite_mass=math.log10((10**satellites).sum()) if len(satellites) else math.nan,
-            source_pixels=smooth.plane.mesh.nodes,
-            regularisation=smooth.plane.form,
-            chi_squared_per_cell=smooth.misfit,
-            noise_correlation=float(cutout.pixels.correlation),
+            log_satellite_mass=log_companion_mass(smooth, host_of(smooth, config.cosmology)),
+            source_pixels=smooth.solution.lensed[0].prior.nodes,
+            regularisation=config.regularisation,
+            chi_squared_per_cell=band.chi_squared_per_cell,
+            noise_correlation=band.noise_correlation,
         )
 
     @property

@@ -9,21 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detector.imaging.evidence import Solution
+from detector.fit.freedoms import cost_of
+from detector.fit.model import Model
+from detector.fit.settings import EFFORTS
+from detector.fit.solution import Solution
 from detector.imaging.search import Comparison
-from detector.imaging.smooth import remeshed
 from simlens.runtime.devices import map_chunks
 from simlens.runtime.shards import Arrays
 
 Cache = Callable[[str, Callable[[], Arrays]], Arrays]
 """Gives what was stored under a name, or else computes and stores it."""
-_NODES, _HALF_WIDTH = 500, 5.0
-"""Of the fixed mesh, and of the box in posterior σ."""
+_HALF_WIDTH, _FROZEN = 5.0, 1e-4
+"""Of the box in posterior σ, and the prior width under which a parameter is switched off."""
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """A candidate's evidence by both methods, on one mesh."""
+    """A candidate's evidence by both methods, on the same coarser cells."""
 
     delta_log_evidence: float
     error: float
@@ -34,31 +36,36 @@ class Sampled:
 
 def confirm(candidate: Comparison, live_points: int, seed: int, cache: Cache) -> Sampled:
     """Sample the smooth and the clumpy model. A repeat replays the batches that `cache` holds."""
-    clumpy = remeshed(candidate.clumpy, nodes=min(_NODES, candidate.clumpy.plane.mesh.nodes)).optimised()
-    pair = Comparison(replace(candidate.smooth, plane=clumpy.plane).optimised(), clumpy, candidate.area)
-    smooth_evidence, smooth_error, _ = _integrate(pair.smooth, None, live_points, seed, cache)
-    evidence, error, moments = _integrate(clumpy, pair.log_prior_volume, live_points, seed, cache)
-    return Sampled(
-        evidence - smooth_evidence, math.hypot(error, smooth_error), pair.delta_log_evidence, moments[:, -4:-1]
-    )
+    detail = replace(EFFORTS["normal"].medium, regularisation=candidate.clumpy.detail.regularisation)
+    detail = replace(detail, nodes=min(detail.nodes, candidate.clumpy.detail.nodes))
+    clumpy, smooth = candidate.clumpy.recut(candidate.clumpy.views, detail), candidate.smooth
+    cells = [layer.cells for layer in clumpy.solution.layers]
+    smooth = Model.laid(clumpy.views, smooth.mass, smooth.parameters, detail, cells, smooth.sources)
+    pair = replace(candidate, smooth=smooth.adapted().optimised(), clumpy=clumpy.adapted().optimised())
+    smooth_evidence, smooth_error, _ = _integrate(pair.smooth.solution, None, live_points, seed, cache)
+    evidence, error, moments = _integrate(pair.clumpy.solution, pair.log_prior_volume, live_points, seed, cache)
+    costs = [cost_of(one, pair.config.multipoles) for one in (pair.smooth, pair.clumpy)]
+    delta = evidence - smooth_evidence + costs[0] - costs[1]
+    return Sampled(delta, math.hypot(error, smooth_error), pair.delta_log_evidence, moments[:, -3:])
 
 
 def _integrate(
     best: Solution, log_halo_volume: float | None, live_points: int, seed: int, cache: Cache
 ) -> tuple[float, float, np.ndarray]:
-    """ln E, its error, and the mean and spread of the parameters and ln λ. The prior on ln λ is left unnormalised."""
+    """ln E, its error, and the mean and spread of the free parameters. The sources' priors stay as they are."""
     from nautilus import Sampler
 
-    count = len(best.parameters) - (0 if log_halo_volume is None else 3)
-    axes = 2 * _HALF_WIDTH * _posterior_axes(best)
-    middle = np.append(best.parameters.cpu().numpy(), best.log_strength)
-    log_prior = -float((best.mass.width[:count] * math.tau**0.5).log().sum()) - (log_halo_volume or 0)
+    free = (best.mass.width[0] > _FROZEN).nonzero()[:, 0]
+    gaussian = free if log_halo_volume is None else free[:-3]
+    axes, middle = 2 * _HALF_WIDTH * _posterior_axes(best, free), best.parameters[0, free].double().cpu().numpy()
+    log_prior = -float((best.mass.width[0, gaussian] * math.tau**0.5).log().sum()) - (log_halo_volume or 0)
 
     def log_density(point: Tensor) -> float:
-        if not torch.equal(best.mass.confined(point[:-1]), point[:-1]):
+        solution = replace(best, parameters=best.parameters.index_copy(1, free, point[None]))
+        if not torch.equal(best.mass.confined(solution.parameters), solution.parameters):
             return -math.inf
-        solution = replace(best, parameters=point[:-1], log_strength=float(point[-1]))
-        return solution.log_evidence - float(solution.offset[:count].square().sum()) / 2
+        offset = solution.offset[0]
+        return float(solution.log_posterior + (offset.square().sum() - offset[gaussian].square().sum()) / 2)
 
     def batch(points: np.ndarray) -> np.ndarray:
         rows, name = best.parameters.new_tensor(points).unbind(), hashlib.sha256(points.tobytes()).hexdigest()[:24]
@@ -80,12 +87,12 @@ def _integrate(
     return sampler.log_z + np.linalg.slogdet(axes)[1] + log_prior, sampler.n_eff**-0.5, moments
 
 
-def _posterior_axes(best: Solution) -> np.ndarray:
-    """[K + 1, K + 1]: columns of 1σ. The Gauss–Newton ones are corrected by differences of the true gradient."""
-    values, vectors = torch.linalg.eigh(best.projection.curvature[0])
-    rough = vectors / values.sqrt()
-    curvature = torch.stack([(best.moved(-step).uphill - best.moved(step).uphill) @ rough / 2 for step in rough.mT])
-    values, vectors = torch.linalg.eigh((curvature + curvature.mT) / 2)
-    axes = best.mass.width[:, None] * (rough @ vectors / values.clamp(min=0.1).sqrt())
-    bend = 2 * best.log_evidence - sum(best.log_evidence_at(best.log_strength + step) for step in (-0.3, 0.3))
-    return torch.block_diag(axes, axes.new_tensor([[0.3 / math.sqrt(bend)]])).cpu().numpy()
+def _posterior_axes(best: Solution, free: Tensor) -> np.ndarray:
+    """Columns of 1σ. The Gauss–Newton ones are stretched to where the posterior has really fallen by that much."""
+    values, vectors = torch.linalg.eigh(best.tight.curvature[0][free][:, free])
+    axes = (best.mass.width[0, free, None] * vectors / values.sqrt()).float()
+    for axis in axes.mT.unbind():
+        ends = (replace(best, parameters=best.parameters.index_add(1, free, side * axis[None])) for side in (-2, 2))
+        fall = sum(float(best.log_posterior - end.log_posterior) for end in ends) / 4
+        axis.div_(np.clip(fall, 0.1, 1) ** 0.5)
+    return axes.double().cpu().numpy()

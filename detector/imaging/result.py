@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from detector.detections import OK
-from detector.imaging.mass import LOG_MASS, deprojected
+from detector.fit.mass import STRENGTH
+from detector.imaging.mass import deprojected
 from detector.imaging.models import FittedLens, SmoothModel
 from detector.imaging.scan import Scan
 from detector.imaging.verdict import Candidate
@@ -101,7 +102,7 @@ class ImageAnalysis:
                 row["east"], row["north"] = self.sky_axes @ best.offset
             if (sampled := candidate.sampled) is not None:
                 row["nested_delta_log_evidence"], row["nested_error"] = sampled.delta_log_evidence, sampled.error
-                row["nested_mesh_laplace"], row["nested_log_mass"] = sampled.laplace, sampled.halo[0, LOG_MASS]
+                row["nested_mesh_laplace"], row["nested_log_mass"] = sampled.laplace, sampled.halo[0, STRENGTH]
         rounded = {key: round(value, 4) if isinstance(value, float) else value for key, value in row.items()}
         return rounded | {"fingerprint": self.fingerprint, "identity": self.identity}
 
@@ -112,7 +113,7 @@ COLUMNS = (
     *("log_subhalo_mass_error", "log_deprojected_mass_16", "log_deprojected_mass_84"),
     *("delta_log_evidence_pseudo_jaffe", "log_subhalo_mass_pseudo_jaffe", "log_subhalo_mass_pseudo_jaffe_error"),
     *("delta_log_evidence_nfw", "log_subhalo_mass_nfw", "log_subhalo_mass_nfw_error"),
-    *("delta_log_evidence_multipoles", "correction_sigma"),
+    *("delta_log_evidence_multipoles", "delta_log_evidence_free", "correction_sigma"),
     *("nested_delta_log_evidence", "nested_error", "nested_mesh_laplace", "nested_log_mass"),
     *("position_angle", "shear_1", "shear_2", "lens_x_pixel", "lens_y_pixel"),
     *("log_satellite_mass", "source_pixels", "regularisation", "chi_squared_per_cell", "fingerprint", "identity"),

@@ -5,36 +5,34 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
 from scipy import ndimage
 
-from detector.imaging.evidence import Solution
-from detector.imaging.mass import LOG_MASS_PRIORS
+from detector.fit.halo_scan import scanned
+from detector.fit.model import Model
+from detector.imaging.mass import LOG_MASS_PRIORS, Halo
 
 THRESHOLD = 50.0
 """Of Δln E."""
 NEAR_NEIGHBOUR, MARGIN, BRIGHT = 0.5, 0.3, 3.0
 """The searched region is where the model's S/N exceeds BRIGHT, MARGIN arcsec around, and no neighbour is near."""
 LOG_MASSES = {"pseudo_jaffe": np.array([8.2, 9.0, 9.8, math.log10(4e10)]), "nfw": np.array([8.6, 9.4, 10.2, 11.0])}
-_STEP, _CHUNK = 0.1, 256
+_STEP = 0.1
 _POSTERIOR_VOLUME = math.tau**1.5 * 0.04 * 0.05**2
 """Dex × arcsec², of a subhalo that is just detectable."""
 
 
-def region(smooth: Solution) -> np.ndarray:
+def region(smooth: Model) -> np.ndarray:
     """[H, W]: the one area that serves detections, expected counts and the dark mass."""
-    cutout, (x, y) = smooth.cutout, smooth.cutout.grid
-    ratio = (smooth.arcs * cutout.pixels.unit / cutout.observation.noise)[0].cpu().numpy()
-    bright = (ratio > BRIGHT) & ~cutout.observation.mask[0].cpu().numpy()
-    radius, (centre_x, centre_y) = float(smooth.lens.einstein_radius), smooth.lens.centre.tolist()
-    inside = bright.any() & (ndimage.distance_transform_edt(~bright) * cutout.pixel_scale <= MARGIN)
-    return inside & ~near_neighbour(smooth, x, y) & (np.hypot(x - centre_x, y - centre_y) <= 2 * radius)
+    band, grid = smooth.views[0].band, smooth.views[0].grid
+    bright = (band.blur(smooth.pictures[0]) * np.sqrt(band.stated) > BRIGHT) & ~band.mask
+    inside = bright.any() & (ndimage.distance_transform_edt(~bright) * band.pixel_scale <= MARGIN)
+    return inside & ~near_neighbour(smooth, grid) & (abs(grid - smooth.centre) <= 2 * smooth.radius)
 
 
-def near_neighbour(solution: Solution, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    across, up = solution.cutout.surroundings.neighbours.T
-    gaps = np.hypot(x[..., None] - across, y[..., None] - up) * solution.cutout.pixel_scale
-    return (gaps < NEAR_NEIGHBOUR).any(-1)
+def near_neighbour(model: Model, places: np.ndarray) -> np.ndarray:
+    """For `places` x + iy."""
+    x, y, _ = model.views[0].band.neighbours.T
+    return (abs(places[..., None] - x - 1j * y) * model.pixel_scale < NEAR_NEIGHBOUR).any(-1)
 
 
 @dataclass(frozen=True)
@@ -48,25 +46,19 @@ class Scan:
     """The significance that it would have if it were there."""
 
     @classmethod
-    def of(cls, smooth: Solution, profile: str, searched: np.ndarray) -> Self:
+    def of(cls, smooth: Model, halo: Halo, searched: np.ndarray) -> Self:
         """Computed every 0.1″, and interpolated to the pixels."""
-        cells, step, masses = (
-            smooth.cutout.cells,
-            max(1, round(_STEP / smooth.cutout.pixel_scale)),
-            LOG_MASSES[profile],
-        )
+        step, masses = max(1, round(_STEP / smooth.pixel_scale)), LOG_MASSES[halo.profile]
         chosen = ndimage.maximum_filter(searched, 2 * step - 1)[::step, ::step]
-        places = np.column_stack([axis[::step, ::step][chosen] for axis in smooth.cutout.grid])
-        parts = [
-            smooth.projection.test(smooth.responses(-smooth.mass.deflection(profile, some, cells.x[0], cells.y[0])))
-            for some in cells.x.new_tensor([[mass, *place] for mass in masses for place in places]).split(_CHUNK)
-        ]
+        places = smooth.views[0].grid[::step, ::step][chosen]
+        haloes = smooth.views[0].tensor([[mass, place.real, place.imag] for mass in masses for place in places])
+        values = [one.cpu().numpy() for one in scanned(smooth, halo.deflection, haloes)]
         coarse = np.zeros((2 * len(masses), *chosen.shape))
-        coarse[:, chosen] = torch.cat([torch.cat(pair) for pair in parts], 1).cpu().view(len(coarse), -1)
+        coarse[:, chosen] = np.reshape(values, (len(coarse), -1))
         fine = [
             ndimage.map_coordinates(one, np.indices(searched.shape) / step, order=1, mode="nearest") for one in coarse
         ]
-        return cls(profile, *np.split(np.where(searched, fine, np.nan), 2))
+        return cls(halo.profile, *np.split(np.where(searched, fine, np.nan), 2))
 
     def at(self, log_mass: float, row: int, column: int) -> tuple[float, float]:
         """`found` and `expected` for any mass."""

@@ -1,20 +1,21 @@
 """The blind search for a subhalo, and the marginal evidence for it (Vegetti et al., §4.3–4.4)."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from detector.fit import macro
-from detector.imaging.cutout import Cutout
-from detector.imaging.evidence import Solution
-from detector.imaging.mass import HALO, HOST, LOG_MASS, LOG_MASS_PRIORS, PLACE
-from detector.imaging.multistart import clumpy_multistart
+from detector.fit import freedoms, macro, status
+from detector.fit.hypotheses import PATIENCE
+from detector.fit.mass import BEFORE_LAST, LAST, PLACE, STRENGTH
+from detector.fit.model import Model
+from detector.fit.refinement import freed, refitted, tolerant
+from detector.fit.settings import ModelSettings
+from detector.imaging.heavy_haloes import heavy_halo_fit
+from detector.imaging.mass import LOG_MASS_PRIORS, Halo
 from detector.imaging.scan import LOG_MASSES, THRESHOLD, Scan, near_neighbour
-from detector.imaging.smooth import remeshed
 
 WORTH_CHECKING = 15.0
 """A weaker candidate, in Δln E, is left as first fitted."""
@@ -22,7 +23,6 @@ ODD_LENS = 15.0
 """A smooth lens with this χ² under its prior may be bent about a heavy subhalo."""
 _BENT = 2.0
 """Prior widths between the smooth lenses with and without a subhalo, beyond which they are different solutions."""
-_MULTISTART_NODES = 300
 _CANDIDATES, _APART = {"pseudo_jaffe": 3, "nfw": 1}, 0.4
 _LIKE = {"pseudo_jaffe": 9.5, "nfw": 10.3}
 """Log masses that have about the same effect."""
@@ -32,23 +32,31 @@ _LIKE = {"pseudo_jaffe": 9.5, "nfw": 10.3}
 class Comparison:
     """A smooth and a clumpy model of the same data."""
 
-    smooth: Solution
-    clumpy: Solution
+    smooth: Model
+    clumpy: Model
     area: float
     """That was searched, in pixels."""
+    config: ModelSettings
+
+    @property
+    def kind(self) -> Halo:
+        kind = self.clumpy.mass.clumps[-1]
+        assert isinstance(kind, Halo)
+        return kind
 
     @property
     def profile(self) -> str:
-        return self.clumpy.mass.haloes[-1]
+        return self.kind.profile
 
     @property
     def halo(self) -> Tensor:
         """log mass, x and y."""
-        return self.clumpy.parameters[HALO]
+        return self.clumpy.parameters[0, LAST]
 
     @property
     def log_mass_error(self) -> float:
-        return float(self.clumpy.projection.covariance[0, LOG_MASS, LOG_MASS].sqrt() * self.clumpy.mass.width[LOG_MASS])
+        index = self.clumpy.parameters.shape[1] + STRENGTH
+        return float(self.clumpy.solution.tight.covariance[0, index, index].sqrt() * self.clumpy.mass.width[0, index])
 
     @property
     def log_prior_volume(self) -> float:
@@ -57,13 +65,14 @@ class Comparison:
     @property
     def delta_log_evidence(self) -> float:
         """In Laplace's approximation, under the subhalo's uniform prior."""
-        clumpy = self.clumpy
-        gaussian = float(clumpy.offset[HALO].square().sum() / 2 + (clumpy.mass.width[HALO] * math.tau**0.5).log().sum())
-        return _laplace(clumpy) + min(0.0, gaussian - self.log_prior_volume) - _laplace(self.smooth)
+        offset, width = self.clumpy.solution.offset[0, LAST], self.clumpy.mass.width[0, LAST]
+        gaussian = float(offset.square().sum() / 2 + (width * math.tau**0.5).log().sum())
+        clumpy, smooth = (log_evidence(one, self.config) for one in (self.clumpy, self.smooth))
+        return clumpy + min(0.0, gaussian - self.log_prior_volume) - smooth
 
     @property
     def is_near_neighbour(self) -> bool:
-        return bool(near_neighbour(self.clumpy, *self.halo[PLACE, None].cpu().numpy()).item())
+        return bool(near_neighbour(self.clumpy, np.array(complex(*self.halo[PLACE].tolist()))))
 
     @property
     def is_dark_detection(self) -> bool:
@@ -72,98 +81,115 @@ class Comparison:
     @property
     def is_bent(self) -> bool:
         """Whether the smooth model has been bent out of shape to imitate the subhalo."""
-        return bool((self.smooth.offset[macro.MAIN] - self.clumpy.offset[macro.MAIN]).norm() > _BENT)
+        smooth, clumpy = (one.solution.offset[0, macro.MAIN] for one in (self.smooth, self.clumpy))
+        return bool((smooth - clumpy).norm() > _BENT)
 
-    def host(self, cutout: Cutout | None = None, nodes: int | None = None) -> Solution:
-        """The model that potential corrections start from, refitted if another `cutout` or mesh is given.
+    def freed(self) -> "Comparison":
+        """With both models given the multipoles and the twist that their evidence asks for.
 
-        No linear step leads from a bent lens to the subhalo. They then start from the clumpy model, with its halo
-        turned into a correction.
+        They get no ripples, which are mass on the scale of a subhalo by another name.
         """
-        model = self.clumpy if self.is_bent else self.smooth
-        if cutout or nodes:
-            model = remeshed(model, cutout, nodes).optimised()
-        if not self.is_bent:
-            return model
-        cells = model.cutout.cells
-        shifts = -model.mass.deflection(self.profile, self.halo[None], cells.x[0], cells.y[0])[0]
-        return replace(model, mass=self.smooth.mass, parameters=model.parameters[HOST], shifts=shifts)
+        smooth, clumpy = (freed(one, self.config, False).adapted().optimised(3) for one in (self.smooth, self.clumpy))
+        return replace(self, smooth=smooth, clumpy=clumpy)
 
     def with_multipoles(self, largest: float) -> "Comparison":
-        smooth, clumpy = (one.with_multipoles(largest).optimised() for one in (self.smooth, self.clumpy))
-        return Comparison(smooth, clumpy, self.area)
+        """With both models free to have multipoles up to `largest`."""
+        config, widths = replace(self.config, multipoles=largest), freedoms.least_widths(largest)
+        smooth, clumpy = (freedoms.with_widths(one, widths).optimised() for one in (self.smooth, self.clumpy))
+        return Comparison(smooth, clumpy, self.area, config)
 
 
-def search(smooth: Solution, scans: Sequence[Scan], convergence: np.ndarray) -> dict[str, Comparison]:
-    """The best subhalo of each scan's profile. If any is worth checking, all are fits to that one.
+def log_evidence(model: Model, config: ModelSettings) -> float:
+    """Less the cost of the freedom that it has been given."""
+    return float(model.solution.log_evidence) - freedoms.cost_of(model, config.multipoles)
 
-    Fits start in the scanned region, from the scans and from the `convergence` of the potential corrections,
-    but are free to end near a neighbour, so that they can be flagged.
+
+def without_halo(clumpy: Model) -> Model:
+    return clumpy.at(clumpy.mass.without_clump(), clumpy.parameters[:, BEFORE_LAST])
+
+
+def plain(model: Model, config: ModelSettings) -> Model:
+    """With the least freedom in its lens, and a source prior that has not adapted to any one place.
+
+    The best smooth model spends both on hiding a subhalo, so a search starts from this one.
     """
-    searched = ~np.isnan(scans[0].found[0])
-    allowed = searched | near_neighbour(smooth, *smooth.cutout.grid)
-    places, results = smooth.parameters.new_tensor(np.stack(smooth.cutout.grid, -1)[allowed]), {}
+    stiff = freedoms.with_widths(model, freedoms.least_widths(config.multipoles)).optimised(2)
+    return stiff.afresh().adapted(2, PATIENCE).optimised(3)
 
-    def clumpy(lens: Solution, profile: str, start: Tensor) -> Solution:
-        mass = smooth.mass.with_halo(profile, start, places)
-        parameters = mass.confined(torch.cat([lens.parameters[: len(smooth.parameters)], start]))
-        return replace(lens, mass=mass, parameters=parameters)
 
-    def refined(finalist: Tensor) -> Solution:
-        lens = replace(smooth, parameters=torch.cat([finalist[macro.MAIN], smooth.parameters[macro.EXTRA]]))
-        return remeshed(clumpy(lens, "pseudo_jaffe", finalist[HALO]), nodes=_MULTISTART_NODES).optimised()
+def settled(model: Model) -> Model:
+    """With the source prior that its own evidence asks for."""
+    return model.adapted().optimised(3).adapted().optimised(4)
 
-    def best_of(fits: Iterable[Solution]) -> Comparison:
-        rivals = (Comparison(smooth, fit, searched.sum()) for fit in fits)
+
+def search(
+    smooth: Model,
+    start: Model,
+    haloes: Mapping[str, Halo],
+    scans: Mapping[str, Scan],
+    convergence: np.ndarray,
+    config: ModelSettings,
+) -> dict[str, Comparison]:
+    """The best subhalo of each profile. If any is worth checking, all are fits to that one.
+
+    Fits begin from the `plain` model `start`, at the peaks of its `scans` and of the `convergence` of its potential
+    corrections. They are free to end near a neighbour, so that they can be flagged.
+    """
+    area, results = float((~np.isnan(scans["nfw"].found[0])).sum()), {}
+
+    def best_of(fits: Iterable[Model]) -> Comparison:
+        rivals = (Comparison(start, fit, area, config) for fit in fits)
         return max(rivals, key=lambda one: (one.is_dark_detection, one.delta_log_evidence))
 
-    for scan in scans:
-        starts = _starts(smooth, scan) + ([_lead(smooth, scan, convergence)] if scan.profile == "pseudo_jaffe" else [])
-        results[scan.profile] = best_of(clumpy(smooth, scan.profile, start).optimised() for start in starts)
+    for profile, scan in scans.items():
+        starts = _starts(start, scan) + ([_lead(start, scan, convergence)] if profile == "pseudo_jaffe" else [])
+        results[profile] = best_of(haloes[profile].put_in(start, one).optimised(4) for one in starts)
     best = best_of(one.clumpy for one in results.values())
-    if best.delta_log_evidence > WORTH_CHECKING or smooth.prior_chi_squared > ODD_LENS:
-        rival = best_of(map(refined, clumpy_multistart(smooth))).clumpy
-        best = best_of([best.clumpy, remeshed(rival, nodes=smooth.plane.mesh.nodes).optimised()])
+    is_strained = status.prior_chi_squared(smooth) > ODD_LENS or smooth.views[0].tolerance > 0
+    if best.delta_log_evidence > WORTH_CHECKING or is_strained:
+        best = best_of([best.clumpy.adapted(1, PATIENCE), heavy_halo_fit(start, haloes["pseudo_jaffe"])])
     if best.delta_log_evidence < WORTH_CHECKING:
         return results
     best = _fair(best)
     for profile in results.keys() - {best.profile}:
-        start = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.profile], 0, 0])
-        results[profile] = replace(best, clumpy=clumpy(best.clumpy, profile, start).optimised())
+        halo = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.profile], 0, 0])
+        other = haloes[profile].put_in(without_halo(best.clumpy), halo).optimised(5).adapted().optimised(2)
+        results[profile] = replace(best, clumpy=other)
     return results | {best.profile: best}
 
 
-def _starts(smooth: Solution, scan: Scan) -> list[Tensor]:
+def _starts(smooth: Model, scan: Scan) -> list[Tensor]:
     """The best place of the scan, and any others apart from it that are nearly as promising."""
     factor = (scan.found / scan.expected).clip(0.3, 2.5)
     gain = factor * scan.expected * (scan.found - factor * scan.expected / 2)
-    gain, (x, y), starts = np.where(np.isnan(gain), -np.inf, gain), smooth.cutout.grid, list[Tensor]()
-    least = max(WORTH_CHECKING, 0.6 * gain.max())
+    gain, view, starts = np.where(np.isnan(gain), -np.inf, gain), smooth.views[0], list[Tensor]()
+    least = max(WORTH_CHECKING / 2, 0.6 * gain.max())
     while not starts or (gain.max() > least and len(starts) < _CANDIDATES[scan.profile]):
         mass, *pixel = best = np.unravel_index(gain.argmax(), gain.shape)
-        place = x[*pixel], y[*pixel]
-        starts.append(smooth.parameters.new_tensor([LOG_MASSES[scan.profile][mass] + np.log10(factor[best]), *place]))
-        gain[:, np.hypot(x - place[0], y - place[1]) * smooth.cutout.pixel_scale < _APART] = -np.inf
+        place = view.grid[*pixel]
+        starts.append(view.tensor([LOG_MASSES[scan.profile][mass] + np.log10(factor[best]), place.real, place.imag]))
+        gain[:, abs(view.grid - place) * smooth.pixel_scale < _APART] = -np.inf
     return starts
 
 
-def _lead(smooth: Solution, scan: Scan, convergence: np.ndarray) -> Tensor:
+def _lead(smooth: Model, scan: Scan, convergence: np.ndarray) -> Tensor:
     """The peak of the potential corrections. They still see a halo whose linear signal the source has absorbed."""
     pixel = np.unravel_index(np.where(np.isnan(scan.found[0]), -np.inf, convergence).argmax(), convergence.shape)
-    log_mass = min(scan.lightest(smooth.cutout.pixel_scale)[pixel], 10.2)
-    return smooth.parameters.new_tensor([log_mass, *(axis[pixel] for axis in smooth.cutout.grid)])
+    place = smooth.views[0].grid[pixel]
+    return smooth.views[0].tensor([min(scan.lightest(smooth.pixel_scale)[pixel], 10.2), place.real, place.imag])
 
 
 def _fair(first: Comparison) -> Comparison:
-    """Give each model the other's mesh and lens too, so that neither wins by its mesh or by a false minimum."""
-    clumpy = remeshed(first.clumpy).optimised()
-    lenses = first.smooth.parameters, clumpy.parameters[HOST]
-    smooth = [replace(first.smooth, plane=clumpy.plane, parameters=lens).optimised() for lens in lenses]
-    best = (
-        max(group, key=lambda one: one.log_posterior) for group in ([first.smooth, *smooth], [first.clumpy, clumpy])
-    )
-    return replace(first, smooth=next(best), clumpy=next(best))
+    """Both models on a galaxy and a noise level that the halo does not distort, each settled by its own evidence.
 
-
-def _laplace(solution: Solution) -> float:
-    return solution.log_posterior - float(solution.projection.curvature[0].logdet()) / 2
+    The smooth one also starts from the other's lens and source, so that it cannot lose by a false minimum.
+    """
+    config, clumpy = first.config, first.clumpy.adapted().optimised(3)
+    clumpy = clumpy.recut([replace(refitted(view), tolerance=0.0) for view in clumpy.with_arcs()])
+    clumpy = settled(clumpy)
+    if (views := tolerant(clumpy))[0].tolerance:
+        clumpy = settled(clumpy.recut(views))
+    smooth, cells = first.smooth, [layer.cells for layer in clumpy.solution.layers]
+    own = Model.laid(clumpy.views, smooth.mass, smooth.parameters, clumpy.detail, cells, smooth.sources)
+    rivals = (settled(one) for one in (own, without_halo(clumpy).optimised(3)))
+    return replace(first, smooth=max(rivals, key=lambda one: log_evidence(one, config)), clumpy=clumpy)

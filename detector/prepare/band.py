@@ -13,7 +13,7 @@ from detector.prepare.artefacts import blank, spikes
 from detector.prepare.cutouts import Hints, Place
 from detector.prepare.foreground import BLIND, Foreground
 from detector.prepare.gaussians import Blur, smoothed
-from detector.prepare.noise import Noise
+from detector.prepare.noise import Noise, rebalanced
 from detector.prepare.pixels import Pixels
 from simlens.observing.observation import Observation
 
@@ -35,10 +35,12 @@ class Band:
     """x and y of its first pixel in the user's image."""
     origin: np.ndarray
     """x and y of its middle, in pixels from the middle of that image."""
+    expected: np.ndarray
+    """Where the lens was expected."""
     unit: float
     image: np.ndarray
     stated: np.ndarray
-    """The inverse variance that the noise map gives, and 0 on bad pixels."""
+    """The inverse variance that the noise map gives, `rebalanced`, and 0 on bad pixels."""
     psf: np.ndarray
     blur: Blur
     noise: Noise
@@ -83,11 +85,20 @@ class Band:
         with np.errstate(divide="ignore"):
             artefacts, many = spikes(residual, np.sqrt(noise.scatter**2 / stated + foreground.error(0.01) ** 2), psf)
         parts = psf, blur, noise, foreground, artefacts, many, nothing, 0 * image, _NO_NEIGHBOURS
-        return cls(observation, corner, (corner + stop - sides) / 2, unit, image, stated, *parts)
+        return cls(observation, corner, (corner + stop - sides) / 2, expected, unit, image, stated, *parts)
 
     @property
     def pixel_scale(self) -> float:
         return float(self.observation.pixel_scale)
+
+    @property
+    def has_galaxy(self) -> bool:
+        return bool(self.observation.has_lens_light)
+
+    @property
+    def has_own_psf(self) -> bool:
+        """Whether the fit has changed the stated one."""
+        return not np.allclose(self.psf, self.observation.psf[0].cpu().numpy())
 
     def in_window(self, places: Sequence[Place | None]) -> np.ndarray:
         """x + iy, of `places` from the middle of the user's image."""
@@ -142,15 +153,22 @@ class Band:
     def _grain(self) -> float:
         return max(_GRAIN / self.pixel_scale, 1.0)
 
+    def with_psf(self, psf: np.ndarray) -> Self:
+        psf = psf / psf.sum()
+        return replace(self, psf=psf, blur=Blur(psf, self.image.shape))
+
     def refitted(self, arcs: np.ndarray, tolerances: tuple[float, ...]) -> Self:
-        """With the foreground fitted to what a model of the `arcs` leaves."""
+        """With the foreground fitted to what a model of the `arcs` leaves, and the noise map checked against that."""
         fitted = np.zeros_like(self.foreign)
         y, x = np.ogrid[: len(arcs), : arcs.shape[1]]
-        for *place, size in self.neighbours + [(arcs.shape[1] - 1) / 2, (len(arcs) - 1) / 2, 0]:
+        for *place, size in self.neighbours + np.array([arcs.shape[1] - 1, len(arcs) - 1, 0]) / 2:
             fitted |= np.hypot(x - place[0], y - place[1]) < 2 * size
         weight = self.stated * ~(self.artefacts | (self.foreign & ~fitted)) / self.noise.variance
         foreground = self.foreground.fitted(self.image - arcs, weight, self.blur, tolerances, self.neighbours)
-        return replace(self, foreground=foreground, arcs=arcs)
+        stated, usable = self.stated, ~self.mask & (foreground.error(0) ** 2 * self.stated < 0.3)
+        if arcs.any():
+            stated = rebalanced(self.image - arcs - foreground.light, stated, usable)
+        return replace(self, foreground=foreground, arcs=arcs, stated=stated)
 
     def pixels(self, factor: int, weight: np.ndarray) -> Pixels:
         """Whitened, in blocks of `factor`² pixels that start at the corner, on the observation's device."""
@@ -165,11 +183,10 @@ class Band:
         centre = (self.foreground.centre - self.shift(factor)) / factor
         image, total = (np.pad(plane, padding) for plane in (flux / total.clip(min=1e-20), total))
         numbers = psf, self.pixel_scale * factor, self.noise.correlation, centre, self.unit, self.noise.scatter
-        device = self.observation.image.device
-        image, total, *rest = (
-            torch.tensor(part, dtype=torch.float32, device=device)[None] for part in (image, total, *numbers)
-        )
-        return Pixels(image, total, flux.shape, *rest)
+        tensors = [
+            torch.tensor(part, device=self.observation.image.device).float()[None] for part in (image, total, *numbers)
+        ]
+        return Pixels(tensors[0], tensors[1], flux.shape, *tensors[2:])
 
     def shift(self, factor: int) -> np.ndarray:
         """x and y of the middle of `pixels`, whose last blocks may reach beyond the window."""

@@ -27,8 +27,6 @@ class Hints:
     """Arcsec."""
     centre: Place | None = None
     satellite: Place | None = None
-    neighbours: tuple[Place, ...] = ()
-    """Further compact galaxies."""
     images: tuple[Place, ...] = ()
     """Two or more images of one point of the source."""
     sky_axes: np.ndarray | None = None
@@ -97,6 +95,4 @@ def _surroundings(pixels: Pixels, hints: Hints) -> Surroundings:
     if hints.centre is not None:
         pixels = replace(pixels, centre=pixels.centre.new_tensor([hints.centre]))
     found = Surroundings.of(pixels, hints.einstein_radius and hints.einstein_radius / float(pixels.pixel_scale))
-    for place in filter(None, (hints.satellite, *hints.neighbours)):
-        found = found.with_neighbour(pixels, place)
-    return found
+    return found if hints.satellite is None else found.with_neighbour(pixels, hints.satellite)

@@ -1,4 +1,4 @@
-"""The light in front of the source: the lens galaxy, its neighbours and the sky. Images are in units of the sky noise."""
+"""The light in front of the source: the lens galaxy, its neighbours and the sky, in units of the sky noise."""
 
 from dataclasses import dataclass, replace
 from typing import Self

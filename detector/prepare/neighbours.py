@@ -75,12 +75,6 @@ class Surroundings:
         return bool((np.hypot(*(self.neighbours - self.centre).T) < SATELLITE_REACH * self.einstein_radius).any())
 
 
-def peaks_in(pixels: Pixels) -> np.ndarray:
-    """[n, 2] x and y of every peak of one image, in pixels from its middle."""
-    significance = _smoothed(pixels)[1]
-    return _offsets(_peaks(significance)[1], significance)
-
-
 def _smoothed(pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
     """Surface brightness on the scale of the PSF, and its significance."""
     window, blur = tuple(map(slice, pixels.shape)), max(_BLUR / float(pixels.pixel_scale), 0.8)

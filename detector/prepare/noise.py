@@ -73,3 +73,28 @@ class Noise:
         kernel = np.fft.irfft2((power / self.variance).clip(min=_DEEPEST) ** -0.5)
         kernel = np.roll(kernel, _LAGS, (0, 1))[: 2 * _LAGS + 1, : 2 * _LAGS + 1]
         return ndimage.correlate(picture, kernel + (1 - kernel.sum()) / kernel.size, mode="nearest")
+
+
+def rebalanced(residual: np.ndarray, weight: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """`weight`, with the photon noise of bright pixels in the proportion to the sky's that the `residual` shows.
+
+    Many a noise map adds true photon counts to the sky's measured scatter, which resampling has lowered.
+    """
+    usable = ndimage.binary_erosion(usable & (weight > 0), np.ones((3, 3)))
+    if not usable.any():
+        return weight
+    share = (1 - weight / np.percentile(weight[usable], 90)).clip(0, 1)
+    # Smooth light all but cancels in second differences along both axes.
+    rough = abs(ndimage.correlate(residual, np.outer(*[[1, -2, 1]] * 2))) * np.sqrt(weight)
+    smooth_share = ndimage.uniform_filter(share, 3)
+    faint, bright = usable & (smooth_share < 0.25), usable & (smooth_share > 0.4)
+    if min(faint.sum(), bright.sum()) < 100 or not np.median(rough[faint]) > 0:
+        return weight
+    ratio, error = (
+        (np.median(rough[bright]) / np.median(rough[faint])) ** 2,
+        3.3 * np.sqrt(1 / bright.sum() + 1 / faint.sum()),
+    )
+    low, high = share[faint].mean(), share[bright].mean()
+    # What is left of the arcs and the galaxy can only raise the ratio, so only a low one is believed.
+    factor = max(1 + (ratio - 1) / (high - ratio * low), 0.3) if ratio < 1 - 2 * error else 1
+    return (weight / (1 + (factor - 1) * share)).astype(np.float32)
