@@ -14,6 +14,8 @@ from detector.prepare.gaussians import smoothed
 
 _ON_RING = 0.3
 """Einstein radii from the ring, within which a rough lens cannot judge a peak."""
+_MAIN = 0.2
+"""Of the lensed light's squared significance."""
 _BLOB = 0.07
 """Arcsec: the Gaussian width of a small galaxy."""
 
@@ -55,7 +57,11 @@ class Sorting:
         explained = arcs[self.peaks.pixels] / self.peaks.light[self.peaks.pixels]
         off_ring = abs(self.distances(model.centre, model.radius) - 1) > _ON_RING
         kept, added = unlensed | (explained < 0.4), unlensed & (off_ring | (explained < 0.5))
-        return replace(self, foreign=np.where(self.foreign, kept, added))
+        # The model was chosen for how it explains the main light, which therefore stays.
+        power = self.peaks.power * ~self.foreign
+        return replace(
+            self, foreign=np.where(self.foreign, kept, added & ((power < _MAIN * power.sum()) | (explained < 0.5)))
+        )
 
     def _unlensed(self, landing: np.ndarray, centre: complex, radius: float, tolerance: float) -> np.ndarray:
         view = self.blind

@@ -16,7 +16,7 @@ _SAMPLING, _HALF = 0.25, 4
 def is_quasar(sorting: Sorting) -> bool:
     """Whether most of the lensed light is in two or more points. A lens would stretch anything larger."""
     peaks, band = sorting.peaks, sorting.blind.band
-    power = np.bincount(peaks.basins.ravel(), ((peaks.light / peaks.error) ** 2).ravel())[1:] * ~sorting.foreign
+    power = peaks.power * ~sorting.foreign
     kernel, middle = np.pad(band.psf, _HALF + 2), len(band.psf) // 2 + _HALF + 2
     orders = (0, 0), (0, 1), (1, 0), (0, 2), (2, 0), (1, 1)
     stencils = [1], [-0.5, 0, 0.5], [1, -2, 1]

@@ -24,7 +24,9 @@ _COMPANION_SIGMA, _COMPANION_REACH = 3.0, 2.5
 """A neighbour within so many Einstein radii gets a mass, if the arcs show one by so many σ."""
 _WIDENINGS = (0.15, 0.3, 0.45)
 """Pixels² of variance."""
-_WORTH_MORE_NODES, _WORTH_A_WIDER_PSF = 5.0, 3.0
+_EXTREME, _HELD = 3.0, 0.03
+"""Prior widths from the usual slope, and the prior width that holds it there."""
+_WORTH_MORE_NODES, _WORTH_A_WIDER_PSF, _WORTH_AN_EXTREME = 5.0, 3.0, 5.0
 """In log evidence."""
 _ROUGH, MOST_TOLERANCE = 1.25, 0.2
 """χ² per cell on the arcs, beyond which their model is given a fractional error, and the largest such error."""
@@ -33,7 +35,30 @@ _ROUGH, MOST_TOLERANCE = 1.25, 0.2
 def refined(
     best: Hypothesis, lead: int, sortings: Sequence[Sorting], satellite: complex | None, config: ModelSettings
 ) -> Model:
-    """`sortings` are of all bands, of which `best` is a model of the one at `lead`. A `satellite` is in the frame."""
+    """`sortings` are of all bands, of which `best` is a model of the one at `lead`. A `satellite` is in the frame.
+
+    Steps follow the peak of the posterior, which under a smooth ring can slide to an extreme slope that the evidence
+    does not prefer. Such a fit must therefore beat one whose slope is held near the usual value.
+    """
+    free = _refined(best, lead, sortings, satellite, config)
+    if not abs(free.solution.offset[0, macro.SLOPE]) > _EXTREME:
+        return free
+    start = _with_slope_width(best.model, _HELD).optimised().afresh().adapted(2, PATIENCE)
+    held = _refined(replace(best, model=start), lead, sortings, satellite, config)
+    held = _with_slope_width(held, float(free.mass.width[0, macro.SLOPE]))
+    ours, theirs = (free.at(one.mass, one.parameters).afresh().adapted(3).solution.log_evidence for one in (free, held))
+    return free if ours > theirs + _WORTH_AN_EXTREME else held
+
+
+def _with_slope_width(model: Model, width: float) -> Model:
+    widths = model.mass.width.clone()
+    widths[0, macro.SLOPE] = width
+    return model.at(replace(model.mass, width=widths), model.parameters)
+
+
+def _refined(
+    best: Hypothesis, lead: int, sortings: Sequence[Sorting], satellite: complex | None, config: ModelSettings
+) -> Model:
     effort, first = EFFORTS[config.effort], best.model
     sortings = [
         best.sorting if band == lead else one.by_ring(first.centre, best.ring.radius)

@@ -19,7 +19,7 @@ _CORE = 0.2
 
 def deflections(x: Tensor, y: Tensor, einstein_radius: Tensor) -> Tensor:
     """[B, COUNT, 2, P] per unit amplitude, at offsets [B, P] from lenses of `einstein_radius` [B]."""
-    power, order = constant(MODES, x)[..., None].unbind(1)
+    power, order = (constant(column, x)[:, None] for column in zip(*MODES, strict=True))
     radius, angle = einstein_radius[:, None, None], torch.atan2(y, x)[:, None]
     squared = (x * x + y * y)[:, None] / radius**2
     log = (squared + _CORE**2).log() / 2

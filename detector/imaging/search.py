@@ -119,7 +119,7 @@ def plain(model: Model, config: ModelSettings) -> Model:
 
 def settled(model: Model) -> Model:
     """With the source prior that its own evidence asks for."""
-    return model.adapted().optimised(3).adapted().optimised(4)
+    return model.adapted().optimised(4).adapted().optimised(6)
 
 
 def search(
@@ -180,12 +180,14 @@ def _lead(smooth: Model, scan: Scan, convergence: np.ndarray) -> Tensor:
 
 
 def _fair(first: Comparison) -> Comparison:
-    """Both models on a galaxy and a noise level that the halo does not distort, each settled by its own evidence.
+    """Both models on finer cells, with a galaxy and a noise level that the halo does not distort.
 
     The smooth one also starts from the other's lens and source, so that it cannot lose by a false minimum.
     """
     config, clumpy = first.config, first.clumpy.adapted().optimised(3)
-    clumpy = clumpy.recut([replace(refitted(view), tolerance=0.0) for view in clumpy.with_arcs()])
+    blocks, split, pieces = clumpy.detail.cells
+    finer = replace(clumpy.detail, cells=(blocks, split * 5 // 4, pieces * 3 // 2))
+    clumpy = clumpy.recut([replace(refitted(view), tolerance=0.0) for view in clumpy.with_arcs()], finer)
     clumpy = settled(clumpy)
     if (views := tolerant(clumpy))[0].tolerance:
         clumpy = settled(clumpy.recut(views))

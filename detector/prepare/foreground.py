@@ -13,7 +13,10 @@ BLIND = (0.3, 0.1, 0.04, 0.02, 0.01, 0.005)
 _SINGLE = 11
 """Pixels from a centre within which each is a bin. Bins double in side wherever that distance does."""
 _CORE, _CORE_ERROR, _NEIGHBOUR_ERROR = 2.0, 0.1, 0.1
-"""Within so many pixels of the centre, errors of the PSF spoil the galaxy's model by this fraction."""
+"""Within so many pixels of the centre, the PSF's errors spoil the galaxy's model by the second fraction. The third is
+that of any neighbour's."""
+_TURN = 0.1
+"""Radians: the prior width of one round's turn of the galaxy."""
 
 
 @dataclass(frozen=True)
@@ -62,46 +65,39 @@ class Foreground:
 
         Arcs only ever add light, so each round drops what stood above the last one's model.
         """
-        fit, bins, others, approximate = self, _Bins(self, neighbours), Gaussians.none(), self.gaussians
-        for *place, size in neighbours:
-            others += Gaussians.neighbour(np.array(place), size)
+        fit, bins, near = self, _Bins(self, neighbours), Gaussians.none()
+        offered = sum((Gaussians.neighbour(np.array(place), size) for *place, size in neighbours), near)
         for tolerance in tolerances:
-            is_first = not (fit.galaxy.any() or fit.sky.any())
-            level = abs(smoothed(image, weight, 1.0)[0]) if is_first else abs(fit.galaxy)
-            inliers = weight if is_first else weight * fit._inliers(image, weight, tolerance, neighbours)
-            total, x, y, spread = bins.moments(inliers)
-
-            def mean(picture: np.ndarray, inliers: np.ndarray = inliers, total: np.ndarray = total) -> np.ndarray:
-                return bins.sums(picture * inliers) / total
-
-            def seen(some: Gaussians, x: np.ndarray = x, y: np.ndarray = y, spread: np.ndarray = spread) -> np.ndarray:
-                return sum(share * some.at(x, y, spread + variance) for share, variance in blur.parts)  # type: ignore[return-value]
-
-            own = Gaussians.galaxy(fit.centre, fit.angle, 0.45 * max(image.shape)) if fit.sign else Gaussians.none()
-            design = seen(replace(own, flux=own.flux * fit.sign) + others)
-            # The design only approximates the PSF, so the data lose what the last model showed that to miss.
-            exact = fit.galaxy + (fit.neighbours if len(approximate) > len(fit.gaussians) else 0)
-            data = mean(image - exact) + seen(approximate).sum(0)
-            across, up = fit.offsets
-            d_up, d_across = np.gradient(fit.galaxy)
-            planes = [np.ones_like(x), x / max(image.shape), y / max(image.shape)]
-            moves = [-mean(d_across), -mean(d_up), 0.1 * mean(up * d_across - across * d_up)]
-            error = mean(replace(fit, galaxy=level).error(tolerance) + _NEIGHBOUR_ERROR * fit.neighbours)
-            sky_width = 3 + abs(float(np.percentile(image[weight > 0], 10)))
-            free = np.array([sky_width * planes[0], 2 * planes[1], 2 * planes[2], *moves])
-            flux, (level, tilt_x, tilt_y, *shift, turn) = _solved(
-                design, free, data, _combined(total, inliers, weight, bins, error)
-            )
-            sky = sky_width * level + 2 * (tilt_x * (across + fit.centre[0]) + tilt_y * (up + fit.centre[1])) / max(
-                image.shape
-            )
-            shift, turn = np.clip(shift, -1, 1), float(np.clip(0.1 * turn, -0.15, 0.15))
-            own = replace(own, x=own.x + shift[0], y=own.y + shift[1], angle=own.angle + turn)
-            own, near = own.with_fluxes(flux[: len(own)] * fit.sign), others.with_fluxes(flux[len(own) :])
-            pictures = (blur(some.picture(image.shape)) if len(some) else np.zeros_like(image) for some in (own, near))
-            fit = type(self)(fit.centre + shift, fit.angle + turn, fit.sign, own, *pictures, sky.astype(np.float32))
-            approximate = own + near
+            if fit.galaxy.any() or fit.sky.any():
+                kept, level = fit._inliers(image, weight, tolerance, neighbours), fit.galaxy
+            else:
+                kept, level = np.ones_like(weight), smoothed(image, weight, 1.0)[0]
+            error = replace(fit, galaxy=level).error(tolerance) + _NEIGHBOUR_ERROR * fit.neighbours
+            fit, near = fit._improved(image, _Binned(bins, weight, kept, blur), error, offered, near)
         return fit
+
+    def _improved(
+        self, image: np.ndarray, binned: "_Binned", error: np.ndarray, offered: Gaussians, near: Gaussians
+    ) -> tuple[Self, Gaussians]:
+        """After one linear solve, and with those of the `offered` neighbours' Gaussians that replace `near`."""
+        side, (across, up), (d_up, d_across) = max(image.shape), self.offsets, np.gradient(self.galaxy)
+        own = Gaussians.galaxy(self.centre, self.angle, 0.45 * side) if self.sign else Gaussians.none()
+        design = binned.light(replace(own, flux=own.flux * self.sign) + offered)
+        # The design only approximates the PSF, so the data lose what the last model showed that to miss.
+        exact = self.galaxy + (self.neighbours if len(near) else 0)
+        data = binned.mean(image - exact) + binned.light(self.gaussians + near).sum(0)
+        sky_width = 3 + abs(float(np.percentile(image[binned.weight > 0], 10)))
+        skies = np.broadcast_arrays(sky_width, 2 * (across + self.centre[0]) / side, 2 * (up + self.centre[1]) / side)
+        moves = -d_across, -d_up, _TURN * (up * d_across - across * d_up)
+        free = np.array([binned.mean(picture) for picture in (*skies, *moves)])
+        flux, values = _solved(design, free, data, binned.weights(error))
+
+        shift, turn = values[3:5].clip(-1, 1), _TURN * float(values[5].clip(-1.5, 1.5))
+        own = replace(own, x=own.x + shift[0], y=own.y + shift[1], angle=own.angle + turn)
+        own, near = own.with_fluxes(flux[: len(own)] * self.sign), offered.with_fluxes(flux[len(own) :])
+        galaxy, others = (binned.blur(one.picture(image.shape)) if len(one) else 0 * image for one in (own, near))
+        sky = np.tensordot(values[:3], skies, 1).astype(np.float32)
+        return type(self)(self.centre + shift, self.angle + turn, self.sign, own, galaxy, others, sky), near
 
     def _inliers(self, image: np.ndarray, weight: np.ndarray, tolerance: float, neighbours: np.ndarray) -> np.ndarray:
         residual, error = image - self.light, self.error(tolerance) + _NEIGHBOUR_ERROR * 3 * self.neighbours
@@ -115,23 +111,15 @@ class Foreground:
         return kept
 
 
-def _combined(
-    total: np.ndarray, inliers: np.ndarray, weight: np.ndarray, bins: "_Bins", error: np.ndarray
-) -> np.ndarray:
-    """Each bin's weight: that of its noise and the model's error, times the share of it that is no arc."""
-    whole = bins.sums(weight) + 1e-6
-    return total / whole / (1 / whole + error**2)
-
-
 class _Bins:
     """Squares of pixels that grow with the distance from the nearest galaxy."""
 
     def __init__(self, fit: Foreground, neighbours: np.ndarray) -> None:
         across, up = fit.offsets
-        self._x, self._y = np.broadcast_arrays(across + fit.centre[0], up + fit.centre[1])
+        self.x, self.y = np.broadcast_arrays(across + fit.centre[0], up + fit.centre[1])
         distance = np.hypot(across, up)
         for x, y, _ in neighbours:
-            distance = np.minimum(distance, 3 * np.hypot(self._x - x, self._y - y))
+            distance = np.minimum(distance, 3 * np.hypot(self.x - x, self.y - y))
         level, (row, column) = (
             np.log2(distance.clip(min=1) * 2 / _SINGLE).clip(0, 4).astype(int),
             np.indices(distance.shape),
@@ -142,11 +130,28 @@ class _Bins:
     def sums(self, picture: np.ndarray) -> np.ndarray:
         return np.bincount(self._index, picture.ravel())
 
-    def moments(self, weight: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The total weight of each, its mean x and y, and its variance along either."""
-        total = self.sums(weight) + 1e-12
-        x, y, squared = (self.sums(weight * value) / total for value in (self._x, self._y, self._x**2 + self._y**2))
-        return total, x, y, (squared - x**2 - y**2).clip(min=0) / 2
+
+class _Binned:
+    """Means over the bins, for one round. `kept` is each pixel's share that is taken for no arc."""
+
+    def __init__(self, bins: _Bins, weight: np.ndarray, kept: np.ndarray, blur: Blur) -> None:
+        self.weight, self.blur, self._bins, self._used = weight, blur, bins, weight * kept
+        self._total = bins.sums(self._used) + 1e-12
+        self._x, self._y = self.mean(bins.x), self.mean(bins.y)
+        self._spread = (self.mean(bins.x**2 + bins.y**2) - self._x**2 - self._y**2).clip(min=0) / 2
+
+    def mean(self, picture: np.ndarray) -> np.ndarray:
+        return self._bins.sums(picture * self._used) / self._total
+
+    def light(self, some: Gaussians) -> np.ndarray:
+        """[n, bins] of each, after the PSF."""
+        parts = [share * some.at(self._x, self._y, self._spread + variance) for share, variance in self.blur.parts]
+        return np.sum(parts, 0)
+
+    def weights(self, error: np.ndarray) -> np.ndarray:
+        """Those of the noise and of a model's `error`, times the share that is kept."""
+        whole = self._bins.sums(self.weight) + 1e-6
+        return self._total / whole / (1 / whole + self.mean(error) ** 2)
 
 
 def _solved(

@@ -54,6 +54,11 @@ class Peaks:
     def significance(self) -> np.ndarray:
         return (self.light / self.error)[self.pixels]
 
+    @property
+    def power(self) -> np.ndarray:
+        """The sum of the squared significance in each basin."""
+        return np.bincount(self.basins.ravel(), ((self.light / self.error) ** 2).ravel())[1:]
+
     def unlensed(self, landing: np.ndarray, centre: complex, radius: float, tolerance: float) -> np.ndarray:
         """For each peak, under a lens whose rays have this `landing` to within `tolerance` pixels."""
         grid, verdicts = self.grid, []

@@ -85,7 +85,7 @@ def rebalanced(residual: np.ndarray, weight: np.ndarray, usable: np.ndarray) -> 
         return weight
     share = (1 - weight / np.percentile(weight[usable], 90)).clip(0, 1)
     # Smooth light all but cancels in second differences along both axes.
-    rough = abs(ndimage.correlate(residual, np.outer(*[[1, -2, 1]] * 2))) * np.sqrt(weight)
+    rough = abs(ndimage.correlate(residual, np.outer([1, -2, 1], [1, -2, 1]))) * np.sqrt(weight)
     smooth_share = ndimage.uniform_filter(share, 3)
     faint, bright = usable & (smooth_share < 0.25), usable & (smooth_share > 0.4)
     if min(faint.sum(), bright.sum()) < 100 or not np.median(rough[faint]) > 0:
