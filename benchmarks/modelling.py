@@ -76,10 +76,12 @@ def repeats(options):
         fits += [(row, one) for row, one in zip(some, sl.model_lenses(some), strict=True) if one.status == "ok"]
     pulls = {"bands": [], "reductions": []}
     for (row, ours), (other, theirs) in itertools.combinations(fits, 2):
-        if row.name == other.name and (row.band and other.band or {row.band, other.band} == {"", "F814W"}):
+        if row.name == other.name and ((row.band and other.band) or {row.band, other.band} == {"", "F814W"}):
             # The reductions' axes differ, so the shear's size is compared.
             (first, error), (second, its_error) = _invariants(ours.mass), _invariants(theirs.mass)
-            pulls["bands" if row.band and other.band else "reductions"].append((first - second) / np.hypot(error, its_error))
+            pulls["bands" if row.band and other.band else "reductions"].append(
+                (first - second) / np.hypot(error, its_error)
+            )
     for kind, values in pulls.items():
         scatter = dict(zip((*MEASURED[:3], "shear"), np.percentile(np.abs(values), 68.3, 0).round(2), strict=True))
         record("model_repeats", {"between": kind}, {"pairs": len(values)} | scatter)
@@ -132,7 +134,11 @@ def null(options):
     for label, peaks in samples.items():
         values = dict(zip(("p16", "median", "p84"), np.percentile(peaks, [16, 50, 84]).round(2), strict=True))
         chance = round(stats.ks_2samp(samples["real"], peaks).pvalue, 3)
-        record("model_null", {"sample": label}, {"lenses": len(peaks), **values, "over_5": (peaks > 5).sum(), "p_value": chance})
+        record(
+            "model_null",
+            {"sample": label},
+            {"lenses": len(peaks), **values, "over_5": (peaks > 5).sum(), "p_value": chance},
+        )
 
 
 if __name__ == "__main__":

@@ -5,5 +5,5 @@
 #
 #   evidence=laplace|nested        nested sampling confirms each candidate
 #   multipoles=0.01                the largest departure from an ellipse that the smooth lens may have
-#   source_pixels=[300,550,1000]   the evidence picks one, and with regularisation=best its form too
+#   effort=quick|normal|thorough   of the lens modeller
 defaults: [base, _self_]

@@ -95,9 +95,12 @@ def band_fit(model: Model, number: int, stamp_size: int | None = None) -> BandFi
     for total, part in ((sky, light_errors.SKY), (galaxy, light_errors.GALAXY)):
         total[near] += amplitudes[part] @ errors[part] * (2 * reach[near]).clip(max=1)
 
-    offset = model.parameters[0, model.mass.band_offset(number)].cpu().numpy() * scale if number else np.zeros(2)
-    to_frame = view.matrix * scale
-    to_frame[:, 2] += origin_of(model) + offset - to_frame[:, :2] @ (np.array(picture.shape[::-1]) - 1) / 2
+    *shift, angle = model.parameters[0, model.mass.band_offset(number)].tolist() if number else (0, 0, 0)
+    offset, pivot = np.array(shift) * scale, model.mass.mean[0, macro.CENTRE].cpu().numpy() * scale
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    to_frame = turn @ view.matrix * scale
+    to_frame[:, 2] += origin_of(model) + offset + pivot - turn @ pivot
+    to_frame[:, 2] -= to_frame[:, :2] @ (np.array(picture.shape[::-1]) - 1) / 2
     flux, radius = (
         galaxy_photometry(band.foreground, band.pixel_scale) if observation.has_lens_light else (np.nan, np.nan)
     )

@@ -1,7 +1,7 @@
 """All the mass of a lens as one vector with a Gaussian prior. Lengths are in pixels.
 
-The vector is the power law of `detector.fit.macro`, then the amplitudes of any waves, then the offset of each band
-after the first, and then a strength, x and y for each clump. Waves are multipoles and ripples: they move rays in
+The vector is the power law of `detector.fit.macro`, then the amplitudes of any waves, then x, y and a turn for each
+band after the first, and then a strength, x and y for each clump. Waves are multipoles and ripples: they move rays in
 proportion to their amplitudes.
 """
 
@@ -65,8 +65,9 @@ class MassModel:
         return self.mean.shape[1] - 3 * len(self.clumps)
 
     def band_offset(self, band: int) -> slice:
-        start = macro.COUNT + self.waves + 2 * (band - 1)
-        return slice(start, start + 2)
+        """Its x and y, and the small angle by which it turns about the prior's centre."""
+        start = macro.COUNT + self.waves + 3 * (band - 1)
+        return slice(start, start + 3)
 
     def with_clump(self, clump: Clump, mean: Tensor, width: Tensor) -> Self:
         mean, width = (
@@ -112,15 +113,21 @@ class MassModel:
             pulls = kind.deflection(nudged, *(axis.repeat_interleave(7, 0) for axis in (x, y))).unflatten(0, (-1, 7))
             landing = landing - pulls[:, 6]
             clumps.append((pulls[:, 3:6] - pulls[:, :3]) / (2 * nudges[:, None, None]))
-        offsets = x.new_zeros(len(x), 2 * self.bands - 2, 2, x.shape[1])
+        offsets = x.new_zeros(len(x), 3 * self.bands - 3, 2, x.shape[1])
         if band:
             # To move an image is to move all the mass the other way, and the source with it.
             shift = torch.eye(2, device=x.device)[..., None] - main[:, macro.CENTRE] - sum(one[:, 1:] for one in clumps)
-            offsets = functional.pad(shift, [0, 0, 0, 0, 2 * band - 2, 2 * (self.bands - band) - 2])
+            across, up = (axis - self.mean[:, macro.CENTRE][:, i, None] for i, axis in enumerate((x, y)))
+            turn = shift[:, 1:] * across[:, None, None] - shift[:, :1] * up[:, None, None]
+            offsets = functional.pad(
+                torch.cat([shift, turn], 1), [0, 0, 0, 0, 3 * band - 3, 3 * (self.bands - band - 1)]
+            )
         return landing, torch.cat([main, waves.expand(len(x), -1, -1, -1), offsets, *clumps], 1)
 
     def _shifted(self, parameters: Tensor, x: Tensor, y: Tensor, band: int) -> tuple[Tensor, Tensor]:
         if not band:
             return x, y
-        across, up = parameters[:, self.band_offset(band), None, None].unbind(1)
-        return x + across, y + up
+        across, up, angle = parameters[:, self.band_offset(band), None, None].unbind(1)
+        centre = torch.complex(*self.mean[:, macro.CENTRE, None, None].unbind(1))
+        moved = (torch.complex(x, y) - centre) * (1j * angle).exp() + centre
+        return moved.real + across, moved.imag + up

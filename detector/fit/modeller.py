@@ -8,6 +8,7 @@ import torch
 
 from detector.detections import OK
 from detector.fit import macro
+from detector.fit.alignment import turn_between
 from detector.fit.description import described
 from detector.fit.foreign import Sorting
 from detector.fit.hypotheses import Clues, Hypothesis, hypotheses_for, lead_of
@@ -60,8 +61,8 @@ def fit_model(images: Sequence[Image], config: ModelSettings) -> Fitted:
 
 def _fitted(bands: Sequence[Band], images: Sequence[Image], config: ModelSettings) -> Fitted:
     hints = [hints for _, hints in images]
-    turns = (_turn(one, hints[0]) for one in hints)
-    views = [View.of(band, bands[0], turn, config.supersampling) for band, turn in zip(bands, turns, strict=True)]
+    turns = (turn_between(band, one, bands[0], hints[0]) for band, one in zip(bands, hints, strict=True))
+    views = [View.of(band, bands[0], *turn, config.supersampling) for band, turn in zip(bands, turns, strict=True)]
 
     def in_frame(places: Sequence[Sequence[Place | None]]) -> np.ndarray:
         """Of the first band for which any are given."""
@@ -94,9 +95,3 @@ def _band(observation: Observation, hints: Hints) -> Band:
     bare = Band.of(replace(observation, has_lens_light=~observation.has_lens_light), hints)
     lit, dark = (lead_of(Sorting.of(View.of(one, one, np.eye(2)), np.zeros(0)), Clues()).score for one in (band, bare))
     return bare if dark > 1.5 * max(lit, 0) + 3 else band
-
-
-def _turn(hints: Hints, first: Hints) -> np.ndarray:
-    if hints.sky_axes is None or first.sky_axes is None:
-        return np.eye(2)
-    return np.linalg.solve(first.sky_axes, hints.sky_axes)

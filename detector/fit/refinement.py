@@ -103,7 +103,8 @@ def _completed(model: Model, views: Sequence[View], multipoles: float) -> tuple[
     """The mass model with waves and bands' offsets, and the parameters in its terms."""
     mass, view, bands = model.mass, views[0], len(views)
     offset = (_OFFSET if all(one.band.has_galaxy for one in views) else 3 * _OFFSET) * view.arcsec
-    widths = view.tensor([[*freedoms.least_widths(multipoles)[freedoms.GROUPS], *[offset] * (2 * bands - 2)]])
+    offsets = [width for one in views[1:] for width in (offset, offset, one.turn_error)]
+    widths = view.tensor([[*freedoms.least_widths(multipoles)[freedoms.GROUPS], *offsets]])
     mean, width, parameters = (
         torch.cat([values[:, macro.MAIN], extra, values[:, macro.EXTRA]], 1)
         for values, extra in ((mass.mean, 0 * widths), (mass.width, widths), (model.parameters, 0 * widths))

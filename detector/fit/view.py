@@ -28,6 +28,8 @@ class View:
     band: Band
     matrix: np.ndarray
     """[2, 3] from pixels about the middle of the window, and 1, to the frame."""
+    turn_error: float
+    """Radians, of that."""
     scales: np.ndarray
     """Of each group of `light_errors`."""
     supersampling: int
@@ -36,12 +38,14 @@ class View:
     """The fractional error of the arcs' model, such as a wrong PSF causes in a very bright lens."""
 
     @classmethod
-    def of(cls, band: Band, first: Band, turn: np.ndarray, supersampling: int | None = None) -> Self:
+    def of(
+        cls, band: Band, first: Band, turn: np.ndarray, turn_error: float = 0.0, supersampling: int | None = None
+    ) -> Self:
         """`turn` [2, 2] takes the band's axes to those of the `first`. The lens galaxies are made to coincide."""
         linear, have_galaxies = turn * band.pixel_scale / first.pixel_scale, band.has_galaxy and first.has_galaxy
         there, here = (one.foreground.centre if have_galaxies else one.expected for one in (first, band))
         rays = supersampling or (2 if band.pixel_scale < 0.07 else 3)
-        return cls(band, np.column_stack([linear, there - linear @ here]), light_errors.START, rays)
+        return cls(band, np.column_stack([linear, there - linear @ here]), turn_error, light_errors.START, rays)
 
     @property
     def centre(self) -> complex:

@@ -117,13 +117,13 @@ def across_bands(results: Sequence[ImageAnalysis]) -> list[ImageAnalysis]:
 
 
 def _contradicts(other: ImageAnalysis, result: ImageAnalysis) -> bool:
-    """Whether the band `other` should show the detection, and does not. Without WCSs, the bands share their axes."""
+    """Whether the band `other` should show the detection, and does not. Only WCSs can say where it should."""
     if other is result or other.status != OK or other.smooth is None or result.candidate is None:
         return False
+    if other.sky_axes is None or result.sky_axes is None:
+        return False
     halo = result.candidate.best
-    offset = halo.offset
-    if other.sky_axes is not None and result.sky_axes is not None:
-        offset = np.linalg.lstsq(other.sky_axes, result.sky_axes @ offset)[0]
+    offset = np.linalg.lstsq(other.sky_axes, result.sky_axes @ halo.offset)[0]
     row, column = other.smooth.nearest_pixels(*(other.lens.centre + offset))
     found, expected = other.scan(halo.profile).at(halo.log_mass, int(row), int(column))
     return found < _LEAST_SHARE * expected - 2

@@ -30,7 +30,7 @@ class Hints:
     images: tuple[Place, ...] = ()
     """Two or more images of one point of the source."""
     sky_axes: np.ndarray | None = None
-    """The rotation from x and y to east and north. Bands without one are taken to share their axes."""
+    """The rotation from x and y to east and north."""
 
 
 @dataclass(frozen=True)
