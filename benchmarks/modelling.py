@@ -3,7 +3,8 @@
 real       `simlens model` on survey/ and slacs_wide/, against the published Einstein radii.
 others     The JWST ring in its four bands at once, and the Euclid lens.
 repeats    Two bands, or two reductions, of the same real lens: their differences in units of the errors.
-coverage   Mocks under real conditions: how often the 68% intervals hold the truth.
+coverage   Mocks under real conditions: how often the 68% intervals hold the truth. They have no dark haloes, whose
+           mass the measured Einstein radius would include and the true one would not.
 null       The negative peaks of mocks that are matched to SLACS, against those of `real`.
 """
 
@@ -64,7 +65,7 @@ def others(options):
 
 
 def repeats(options):
-    bands = [row for row in read_lens_table(DATA / "survey" / "all_bands.csv")]
+    bands = read_lens_table(DATA / "survey" / "all_bands.csv")
     names = [row.name for row in bands]
     wide = {row.name: row for row in read_lens_table(DATA / "slacs_wide" / "lenses.csv")}
     rows = [row for row in bands if names.count(row.name) > 1 or row.name in wide]
@@ -107,7 +108,7 @@ def _modelled(name, make, count):
 
 
 def coverage(options):
-    generator = sl.MockGenerator(conditions="real", split=options.split, seed=options.seed)
+    generator = sl.MockGenerator(conditions="real", subhaloes="none", split=options.split, seed=options.seed)
     found = _modelled(f"coverage-{options.split}-{options.seed}", generator, options.lenses)
     ok = found["status"] == "ok"
     wrong = abs(found["einstein_radius"] / found["true_einstein_radius"] - 1)[ok] > 0.1

@@ -137,7 +137,8 @@ def masses(per_lens=2):
     write_table(FOLDER / "imaging_real_injections.csv", list(max(rows, key=len)), rows)
     misses = np.array([row["log_mass"] - row["true_log_mass"] for row in rows if row["detected"]])
     print(
-        f"{len(misses)} of {len(rows)} detected, {misses.mean():+.3f} ± {stats.sem(misses):.3f} dex, rms {misses.std():.3f}"
+        f"{len(misses)} of {len(rows)} are detected. Their masses are off by",
+        f"{misses.mean():+.3f} ± {stats.sem(misses):.3f} dex, with a scatter of {misses.std():.3f}.",
     )
 
 

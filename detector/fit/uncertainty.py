@@ -7,10 +7,14 @@ from detector.fit.mass import MULTIPOLES, RIPPLES
 from detector.fit.model import Model
 from detector.fit.settings import ModelSettings
 
+_UNSEEN = (0.005, 0.085, 0, 0, 0, 0, 0, 0)
+"""The error that a fit cannot see in itself, from the galaxy, the PSF and the source's prior. With these, 68% intervals
+hold the truth that often in mocks of training galaxies, under `conditions=real` and without dark haloes."""
+
 
 def covariance_of(model: Model, config: ModelSettings) -> np.ndarray:
     """[8, 8] of the vector of `detector.fit.macro`."""
-    return fitted_covariance(model, config)
+    return fitted_covariance(model, config) + np.diag(np.square(_UNSEEN))
 
 
 def fitted_covariance(model: Model, config: ModelSettings) -> np.ndarray:
