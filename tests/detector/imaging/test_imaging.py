@@ -134,7 +134,7 @@ def test_a_detection_must_show_in_the_lenss_other_bands(analysed, second, failed
 
 
 def test_a_lens_whose_slope_is_at_its_limit_gets_no_map(cutouts, tmp_path, monkeypatch):
-    monkeypatch.setattr("detector.imaging.evidence.SLOPES", (1.32, 1.7))
+    monkeypatch.setattr("detector.fit.status.SLOPES", (1.32, 1.7))
     lenses = write_lens_table(tmp_path, cutouts[1], ["steep"])
     with pytest.raises(simlens.InputError, match="slope_at_limit"):
         sensitivity(input=lenses, out=tmp_path / "maps", model="imaging")

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import simlens as sl
-from detector.imaging.smooth import _blind_cutout
 from detector.prepare.cutouts import Hints, prepare
 
 
@@ -26,7 +25,7 @@ def test_a_neighbour_is_masked_and_the_arcs_are_not(crowded, device):
     assert prepared.surroundings[1].einstein_radius == pytest.approx(22, rel=0.1)
 
 
-def test_both_detectors_start_from_the_same_mask_with_the_tables_satellite_in_it(crowded, tmp_path):
+def test_both_detectors_mask_a_neighbour_and_the_tables_satellite(crowded, tmp_path):
     shown = []
 
     class Watcher(sl.Detector):
@@ -41,4 +40,7 @@ def test_both_detectors_start_from_the_same_mask_with_the_tables_satellite_in_it
     table.write_text(f"{header},satellite_x_pixel,satellite_y_pixel\n{row},30,100\n")
     sl.find_subhaloes(table, Watcher())
     assert shown[0][0, 100, 30] and shown[0][0, 25, 105]
-    assert shown[0].equal(_blind_cutout(crowded[1], Hints(satellite=(-33.5, 36.5))).observation.mask)
+    detector, hints = sl.ImagingDetector(effort="quick", device="cpu"), Hints(satellite=(-33.5, 36.5))
+    smooth = detector.analyse(crowded[1], hints=hints, search_subhaloes=False).smooth
+    assert shown[0].equal(smooth.observation.mask | smooth.foreign)
+    assert smooth.fitted.mask[0, 100, 30] and smooth.fitted.mask[0, 25, 105]
