@@ -2,7 +2,7 @@
 
 sensitivity   By how much a light halo raises the significance of its own template, in the modeller's fit and in the
               fine fit of the network `m2`.
-masses        The mass that gravitational imaging gives a pseudo-Jaffe halo of twice its map's limit.
+masses        The mass that gravitational imaging gives a pseudo-Jaffe halo of 1.4 times its map's limit.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from simlens.runtime.tables import write_table
 SIGMA, HEAVIEST = 6.0, 0.006
 """A halo has the mass that the modeller's linear response expects at this significance, unless that is over this share
 of the mass within the Einstein radius: about 2e9 M☉. A heavier one moves arcs too far for either fit's filter."""
-BRIGHT, DEEP = 150, 9.9
+BRIGHT, DEEP = 150, 10.05
 """The arcs' S/N, and the log mass that a map must reach, for a lens to get haloes that are weighed."""
 
 
@@ -110,7 +110,7 @@ def masses(per_lens=2):
         best = np.flatnonzero(limits < min(DEEP, np.percentile(limits[np.isfinite(limits)], 25)))
         halo = Halo("pseudo_jaffe", host_of(model, "Planck15"), model.pixel_scale, torch.zeros(1, 2))
         for pixel in np.random.default_rng(number).choice(best, per_lens):
-            log_mass, place = limits.flat[pixel] + 0.3, view.grid.flat[pixel]
+            log_mass, place = limits.flat[pixel] + 0.15, view.grid.flat[pixel]
             found = detector.analyse(
                 injected(observation, model, halo.deflection, view.tensor([log_mass, place.real, place.imag]))
             )

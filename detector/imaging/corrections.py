@@ -71,13 +71,13 @@ class Corrections:
         return ((up * level * amplitudes) @ across.mT).cpu().numpy()
 
     def clump(self, candidate: Comparison) -> Clump:
-        """From one linear step. Where the smooth model already holds the candidate as `shifts`, those count too."""
+        """From one linear step, about a smooth model that holds the candidate as `shifts`. Those count too."""
         smooth = self.smooth.solution
         (layer,), count = smooth.layers, smooth.responses.shape[1]
         joint = self._joint(smooth, self.centres.new_zeros(len(self.centres)), 1.0)
         moves = -candidate.kind.deflection(candidate.halo[None], layer.cells.x, layer.cells.y)
         signal = joint.directions[0, :, : smooth.data.shape[1]].double() @ smooth.effects([moves[None]])[0, 0].double()
-        pulls = torch.stack([joint.pull[0] + (signal if isinstance(layer.shifts, Tensor) else 0), signal], 1)
+        pulls = torch.stack([joint.pull[0] + signal, signal], 1)
         places = torch.cat([candidate.halo[None, PLACE], self.centres])
         gaps = torch.cdist(places, self.centres).double() * self.smooth.pixel_scale
         apertures = functional.pad((-((gaps / _APERTURE) ** 2) / 2).exp(), [count, 0])

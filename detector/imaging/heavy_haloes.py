@@ -42,7 +42,7 @@ def heavy_halo_fit(smooth: Model, halo: Halo) -> Model:
         fit = Model.laid(smooth.views, start.mass, start.parameters, _DETAIL, cells)
         fits.append(fit.adapted(1, PATIENCE).optimised().adapted(1, PATIENCE).optimised(4))
     best = max(fits, key=lambda one: float(one.solution.log_evidence))
-    return smooth.at(best.mass, best.parameters).afresh().adapted(2, PATIENCE).optimised(4).adapted(1, PATIENCE)
+    return smooth.at(best.mass, best.parameters).afresh().adapted(2, PATIENCE).optimised(3)
 
 
 def _bright_places(smooth: Model) -> list[complex]:

@@ -13,7 +13,7 @@ from detector.imaging.scan import Scan
 from detector.imaging.verdict import Candidate
 from simlens.lensing.grid import to_pixel
 
-SHORTFALL = 0.15
+SHORTFALL = 0.3
 """Dex from the linear limit to the mass that blind refits detect half the time: see docs/validation.md."""
 
 

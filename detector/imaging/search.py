@@ -19,6 +19,8 @@ from detector.imaging.scan import LOG_MASSES, THRESHOLD, Scan, near_neighbour
 
 WORTH_CHECKING = 15.0
 """A weaker candidate, in Δln E, is left as first fitted."""
+_PROMISING, _TURNS = 4.0, 5
+"""The gain in log evidence for which a search goes on, and how often a fit may."""
 ODD_LENS = 15.0
 """A smooth lens with this χ² under its prior may be bent about a heavy subhalo."""
 _BENT = 2.0
@@ -146,8 +148,8 @@ def search(
         results[profile] = best_of(haloes[profile].put_in(start, one).optimised(4) for one in starts)
     best = best_of(one.clumpy for one in results.values())
     is_strained = status.prior_chi_squared(smooth) > ODD_LENS or smooth.views[0].tolerance > 0
-    if best.delta_log_evidence > WORTH_CHECKING or is_strained:
-        best = best_of([best.clumpy.adapted(1, PATIENCE), heavy_halo_fit(start, haloes["pseudo_jaffe"])])
+    if best.delta_log_evidence > _PROMISING or is_strained:
+        best = best_of(map(_climbed, (best.clumpy, heavy_halo_fit(start, haloes["pseudo_jaffe"]))))
     if best.delta_log_evidence < WORTH_CHECKING:
         return results
     best = _fair(best)
@@ -156,6 +158,15 @@ def search(
         other = haloes[profile].put_in(without_halo(best.clumpy), halo).optimised(5).adapted().optimised(2)
         results[profile] = replace(best, clumpy=other)
     return results | {best.profile: best}
+
+
+def _climbed(clumpy: Model) -> Model:
+    """A source prior that was learned without the halo holds it back, so the two take turns while that pays."""
+    for _ in range(_TURNS):
+        clumpy, before = clumpy.adapted(1, PATIENCE).optimised(4), clumpy
+        if not clumpy.solution.log_posterior > before.solution.log_posterior + _PROMISING:
+            break
+    return clumpy
 
 
 def _starts(smooth: Model, scan: Scan) -> list[Tensor]:

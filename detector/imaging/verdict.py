@@ -16,7 +16,7 @@ from detector.imaging.mass import KINDS
 from detector.imaging.models import FittedLens
 from detector.imaging.nested import Sampled
 from detector.imaging.scan import THRESHOLD
-from detector.imaging.search import ODD_LENS, WORTH_CHECKING, Comparison, plain, without_halo
+from detector.imaging.search import ODD_LENS, WORTH_CHECKING, Comparison, without_halo
 from simlens.dark_matter.subhaloes import radii
 
 Sampler = Callable[[Comparison], Sampled]
@@ -64,15 +64,9 @@ def variants(clumpy: Model, blind: View) -> list[Model]:
     ]
 
 
-def _host(best: Comparison, clumpy: Model) -> Model:
-    """The model that potential corrections start from, on the data of `clumpy`.
-
-    No linear step leads from a bent lens to the subhalo. They then start from the clumpy model, with its halo turned
-    into a correction.
-    """
+def _as_correction(best: Comparison, clumpy: Model) -> Model:
+    """`clumpy` with its halo turned into a potential correction. No linear step from a smooth fit would reach it."""
     host = without_halo(clumpy)
-    if not best.is_bent:
-        return plain(host, best.config)
     (layer,) = host.solution.layers
     shifts = -best.kind.deflection(clumpy.parameters[:, LAST], layer.cells.x, layer.cells.y)
     return replace(host, solution=replace(host.solution, layers=(replace(layer, shifts=shifts),)))
@@ -128,7 +122,9 @@ def judge(
     if multipoles < _MULTIPOLES and best.delta_log_evidence > WORTH_CHECKING:
         with_multipoles = best.with_multipoles(_MULTIPOLES).delta_log_evidence
     if is_strong:
-        clumps = [Corrections.over(_host(best, one), searched).clump(best) for one in (best.clumpy, *others[:-1])]
+        clumps = [
+            Corrections.over(_as_correction(best, one), searched).clump(best) for one in (best.clumpy, *others[:-1])
+        ]
         correction_sigma = float(min(clump.significance.min() for clump in clumps))
         passed["shape"] = free.delta_log_evidence >= WORTH_CHECKING
         passed["corrections"] = correction_sigma > _CLEAR_CLUMP
