@@ -117,6 +117,8 @@ class MassModel:
         if band:
             # To move an image is to move all the mass the other way, and the source with it.
             shift = torch.eye(2, device=x.device)[..., None] - main[:, macro.CENTRE] - sum(one[:, 1:] for one in clumps)
+            plus, cross = parameters[:, macro.SHEAR].unbind(1)  # The shear is about the origin, not about the centre.
+            shift = shift - torch.stack([plus, cross, cross, -plus], 1).view(-1, 2, 2, 1)
             across, up = (axis - self.mean[:, macro.CENTRE][:, i, None] for i, axis in enumerate((x, y)))
             turn = shift[:, 1:] * across[:, None, None] - shift[:, :1] * up[:, None, None]
             offsets = functional.pad(
