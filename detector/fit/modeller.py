@@ -53,6 +53,8 @@ def fit_model(images: Sequence[Image], config: ModelSettings) -> Fitted:
     """`fit_lens`, for those who go on from the model."""
     if min(min(observation.image.shape[1:]) for observation, _ in images) < _SMALLEST:
         return Fitted("image_too_small")
+    if any(observation.mask.all() for observation, _ in images):
+        return Fitted("signal_to_noise_too_low")
     try:
         return _fitted([_band(*image) for image in images], images, config)
     except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
