@@ -87,11 +87,8 @@ def band_fit(model: Model, number: int, stamp_size: int | None = None) -> BandFi
         ndimage.gaussian_filter(model.fitted(number).astype(np.float32), 3),
     )
     errors = light_errors.foreground_errors(band, pixels.real, pixels.imag, model.radius / view.pixel)
-    amplitudes, sky, galaxy = (
-        model.light_changes(number),
-        band.foreground.sky + band.foreground.neighbours,
-        band.foreground.galaxy.copy(),
-    )
+    amplitudes, galaxy = model.light_changes(number), band.foreground.galaxy.copy()
+    sky = band.foreground.sky + band.foreground.neighbours
     for total, part in ((sky, light_errors.SKY), (galaxy, light_errors.GALAXY)):
         total[near] += amplitudes[part] @ errors[part] * (2 * reach[near]).clip(max=1)
 

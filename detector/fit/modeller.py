@@ -11,7 +11,8 @@ from detector.fit import macro
 from detector.fit.alignment import turn_between
 from detector.fit.description import described
 from detector.fit.foreign import Sorting
-from detector.fit.hypotheses import Clues, Hypothesis, hypotheses_for, lead_of
+from detector.fit.hypotheses import Hypothesis, hypotheses_for
+from detector.fit.leads import Clues, lead_of
 from detector.fit.model import Model
 from detector.fit.refinement import refined
 from detector.fit.result import LensFit

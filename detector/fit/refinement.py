@@ -76,10 +76,8 @@ def _refined(
     model = model.recut([without_specks(refitted(view)) for view in views]).adapted().optimised(4)
     model = _with_companions(model, lead, satellite)
     model = freed(_with_fitted_psfs(model), config).adapted()
-    fine, sizes = (
-        replace(effort.fine, regularisation=config.regularisation),
-        sorted(config.source_pixels or [effort.fine.nodes]),
-    )
+    fine = replace(effort.fine, regularisation=config.regularisation)
+    sizes = sorted(config.source_pixels or [fine.nodes])
     model = model.recut([without_specks(refitted(view)) for view in model.with_arcs()], replace(fine, nodes=sizes[0]))
     model = model.adapted().optimised(3)
     for size in sizes[1:]:
@@ -156,9 +154,8 @@ def _with_companions(model: Model, lead: int, satellite: complex | None) -> Mode
         if place == satellite or found > _COMPANION_SIGMA:
             widths = view.tensor([0.15 * model.radius, _LUMINOUS * arcsec, _LUMINOUS * arcsec])
             mass = model.mass.with_clump(Companion(), view.tensor([0, place.real, place.imag]), widths)
-            start = view.tensor(
-                [[np.clip(found / expected / 2, 0.005 * model.radius, 0.05 * model.radius), place.real, place.imag]]
-            )
+            radius = np.clip(found / expected / 2, 0.005 * model.radius, 0.05 * model.radius)
+            start = view.tensor([[radius, place.real, place.imag]])
             model = model.at(mass, torch.cat([model.parameters, start], 1)).optimised().adapted().optimised(4)
     return model
 
