@@ -9,6 +9,7 @@ import json
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,9 @@ import torch
 from records import record
 from slacs import SLACS
 
-from detector.fit import macro
-from detector.imaging.smooth import ModelSettings, fit_cutout, remeshed
+from detector.fit.description import band_fit, mass_fit
+from detector.fit.modeller import fit_model
+from detector.fit.settings import ModelSettings
 from detector.prepare.cutouts import Hints
 from simlens.lens_table.rows import read_lens_table
 
@@ -27,27 +29,24 @@ if __name__ == "__main__":
     python = parser.parse_args().python
     torch.set_grad_enabled(False)
     (row,) = (row for row in read_lens_table(SLACS) if row.name == "J0946+1006")
-    smooth = fit_cutout(
-        row.load(), Hints(), ModelSettings(multipoles=0, source_pixels=(300,), regularisation="gradient")
-    )[0]
-    cutout, cells, lens = smooth.cutout, smooth.cutout.cells, macro.as_lens(smooth.parameters[None])
-    x, y = (torch.tensor(axis)[..., None] for axis in cutout.grid)
-    fitted = (((x - cells.x).abs() < cells.side / 2) & ((y - cells.y).abs() < cells.side / 2)).any(-1)
+    config = ModelSettings(multipoles=0, source_pixels=(300,), regularisation="gradient", supersampling=2)
+    smooth = fit_model([(row.load(), Hints())], config).model
+    band, lens, cells = band_fit(smooth, 0), mass_fit(smooth, config), smooth.solution.layers[0].cells
     arrays = {
-        "image": cutout.observation.image[0].numpy() - cutout.background,
-        "noise": cutout.observation.noise[0],
-        "psf": cutout.observation.psf[0],
-        "used": fitted & ~cutout.observation.mask[0],
-        "lens": [lens.einstein_radius.item() * 0.05, lens.slope.item(), lens.x.item() * 0.05, lens.y.item() * 0.05],
+        "image": band.observation.image[0].numpy() - band.galaxy - band.foreground,
+        "noise": band.observation.noise[0],
+        "psf": band.observation.psf[0],
+        "used": smooth.fitted(0) & ~band.observation.mask[0].numpy(),
+        "lens": [lens.einstein_radius, lens.slope, smooth.centre.real * 0.05, smooth.centre.imag * 0.05],
     }
     for nodes in (300, 1000):
-        best, times = remeshed(smooth, nodes=nodes), []
-        for step in 0.01 * torch.randn(30, 8, dtype=torch.float64):
+        best, times = smooth.recut(smooth.views, replace(smooth.detail, nodes=nodes), same_cells=True).solution, []
+        for step in 0.01 * best.mass.width * torch.randn(30, *best.parameters.shape):
             begun = time.perf_counter()
-            assert np.isfinite(best.moved(step).log_evidence)
+            assert replace(best, parameters=best.parameters + step).log_posterior.isfinite()
             times.append(time.perf_counter() - begun)
         with tempfile.TemporaryDirectory() as folder:
-            np.savez(Path(folder, "lens.npz"), **arrays, nodes=best.plane.mesh.nodes)
+            np.savez(Path(folder, "lens.npz"), **arrays, nodes=best.lensed[0].prior.nodes)
             subprocess.run([python, Path(__file__).absolute().with_name("autolens_peer.py")], cwd=folder, check=True)
             peer = json.loads(Path(folder, "times.json").read_text())
         ours, version = 1000 * np.median(times), peer.pop("version")

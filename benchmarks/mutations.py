@@ -70,8 +70,8 @@ BY_TEST_FILE = {
         ),
         Slip(
             "galaxy_without_noise",
-            "(noise, self.instrument.variance(counts)",
-            "(noise, self.instrument.variance(arcs)",
+            "(noise, self._variance(counts,",
+            "(noise, self._variance(arcs,",
             "down_to_its_noise",
         ),
         Slip("source_shot_noise", "/ (2 * exposure)", "/ exposure", "total_signal_to_noise"),
@@ -79,17 +79,15 @@ BY_TEST_FILE = {
     ],
     "detector/imaging/test_evidence.py": [
         Slip("prior_strength", "self.coefficient * factor**0.5", "self.coefficient * factor", "dense_gaussian"),
-        Slip(
-            "occam_nodes",
-            "self.plane.mesh.nodes * log_strength",
-            "(self.plane.mesh.nodes - 1) * log_strength",
-            "dense_gaussian",
-        ),
+        Slip("occam_factor_doubled", "dim2=2)).log().sum(1)", "dim2=2)).square().log().sum(1)", "dense_gaussian"),
         Slip(
             "lens_prior_doubled",
-            "float(self.offset.square().sum()) / 2",
-            "float(self.offset.square().sum())",
+            "+ self.offset.square().sum(1))",
+            "+ 2 * self.offset.square().sum(1))",
             "gaussian_prior",
+        ),
+        Slip(
+            "shape_unchecked", "free.delta_log_evidence >= WORTH", "best.delta_log_evidence >= WORTH", "each_criterion"
         ),
         Slip("evidence_threshold", "THRESHOLD = 50.0", "THRESHOLD = 40.0", "each_criterion"),
         Slip(
@@ -99,6 +97,13 @@ BY_TEST_FILE = {
     ],
     "detector/fit/test_fit.py": [
         Slip("signal_in_filter_noise", "response[:, 1:].square()", "response.square()", "filters_noise"),
+    ],
+    "detector/fit/test_parts.py": [
+        Slip("ripple_order", "(squared + _CORE**2)) / order**2", "(squared + _CORE**2)) / order", "their_potential"),
+        Slip("band_turn_sign", "(1j * angle).exp() + centre", "(-1j * angle).exp() + centre", "bands_rays"),
+    ],
+    "detector/prepare/test_light_and_noise.py": [
+        Slip("whitened_twice", "clip(min=_DEEPEST) ** -0.5", "clip(min=_DEEPEST) ** -1", "whitening"),
     ],
     "detector/test_calibration.py": [
         Slip("unscored_lenses_dropped", "cls(len(scores),", "cls(len(scored),", "without_a_score"),
