@@ -34,10 +34,16 @@ class Hypothesis:
     gain: float
 
     @property
+    def radius(self) -> float:
+        """The Einstein radius, with that of any twin."""
+        return self.model.radius + sum(
+            float(part[0, 0]) for _, part in self.model.mass.each_clump(self.model.parameters)
+        )
+
+    @property
     def merit(self) -> float:
         """The gain rests on a prior for sources, and the pairs of images on none, so both count."""
-        twins = self.model.mass.each_clump(self.model.parameters)
-        return self.gain + self.ring.score_at(self.model.radius + sum(float(part[0, 0]) for _, part in twins))
+        return self.gain + self.ring.score_at(self.radius)
 
 
 def hypotheses_for(lead: Lead, clues: Clues, effort: Effort) -> list[Hypothesis]:
@@ -62,6 +68,7 @@ def hypotheses_for(lead: Lead, clues: Clues, effort: Effort) -> list[Hypothesis]
         found += (others := _tried(replace(best.sorting, foreign=foreign), best.ring, lead.twin, effort))
         if max(one.merit for one in others) < best.merit:
             break
+    found += [] if lead.rival is None else hypotheses_for(lead.rival, clues, effort)
     return sorted(found, key=lambda one: -one.merit)
 
 

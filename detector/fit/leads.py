@@ -40,6 +40,8 @@ class Lead:
     sorting: Sorting
     rings: list[Ring]
     twin: Twin | None = None
+    rival: "Lead | None" = None
+    """The reading with a twin, where only fits can decide."""
 
     @property
     def score(self) -> float:
@@ -55,7 +57,9 @@ def lead_of(sorting: Sorting, clues: Clues) -> Lead:
     steps = np.zeros(1) if view.band.has_galaxy else _CENTRES * view.arcsec
     lead = Lead(sorting, rings_in(view, list((view.centre + steps + 1j * steps[:, None]).ravel()), radius))
     rival = _with_twin(sorting, radius) if view.band.has_galaxy else None
-    return rival if rival is not None and rival.score > 1.2 * max(lead.score, 10) else lead
+    if rival is None or rival.score < 0.5 * max(lead.score, 20):
+        return lead
+    return rival if rival.score > 1.2 * lead.score else replace(lead, rival=rival)
 
 
 def _with_twin(sorting: Sorting, radius: float | None) -> Lead | None:

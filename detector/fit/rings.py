@@ -41,14 +41,9 @@ def rings_in(view: View, centres: Sequence[complex], radius: float | None = None
 
     def scored(centre: complex, every: int = 1) -> np.ndarray:
         pixel = complex(view.from_frame(np.array(centre))) + complex(light.shape[1] - 1, len(light) - 1) / 2
-        return (
-            pairing.pair_scores(light, error, pixel, pixels[::every], every**2)
-            * prior[::every, None]
-            * band.pixel_scale
-            / 0.03
-        )
+        return pairing.pair_scores(light, error, pixel, pixels, every) * prior[:, None] * band.pixel_scale / 0.03
 
-    centre = centres[0] if len(centres) == 1 else max(centres, key=lambda one: scored(one, 2).max())
+    centre = centres[0] if len(centres) == 1 else max(centres, key=lambda one: scored(one, 5).max())
     scores = scored(centre)
     best = scores.max(1)
     peaks = np.flatnonzero(best == ndimage.maximum_filter1d(best, 2 * _APART + 1, mode="nearest"))

@@ -25,14 +25,16 @@ _MOST_PRIOR_CHI_SQUARED = 80.0
 def status_of(model: Model, hypotheses: Sequence[Hypothesis], radius_error: float) -> str:
     """`hypotheses` are those of the search, best first, and `radius_error` is that of ln θ_E."""
     best = hypotheses[0]
-    rivals = [one.merit for one in hypotheses if abs(np.log(one.model.radius / best.model.radius)) > _OTHER_RADIUS]
+    rivals = [one.merit for one in hypotheses if abs(np.log(one.radius / best.radius)) > _OTHER_RADIUS]
     has_strayed = abs(np.log(model.radius / best.model.radius)) > _OTHER_RADIUS and not model.mass.clumps
     has_rival = max(rivals, default=-np.inf) > best.merit - _CLEAR_LEAD
+    # Twins share a ring, which fixes only the sum of their radii.
+    is_loose = radius_error > _LOOSEST and not best.model.mass.clumps
     faults = {
         "signal_to_noise_too_low": signal_to_noise(model) < _FAINTEST,
         "lensed_quasar": is_quasar(best.sorting),
         "not_a_lens": best.merit < _LEAST_MERIT or prior_chi_squared(model) > _MOST_PRIOR_CHI_SQUARED,
-        "uncertain_radius": has_strayed or has_rival or radius_error > _LOOSEST,
+        "uncertain_radius": has_strayed or has_rival or is_loose,
     }
     return next((name for name, fault in faults.items() if fault), None) or fault_of(model) or OK
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from detector.fit.mass import PLACE, STRENGTH, Companion
 from detector.fit.model import Model
@@ -16,8 +17,8 @@ from simlens.lensing.cosmology import distances
 KINDS = {"pseudo_jaffe": HaloSettings(profile="pseudo_jaffe"), "nfw": HaloSettings(profile="nfw")}
 LOG_MASS_PRIORS = {"pseudo_jaffe": (math.log10(4e6), math.log10(4e10)), "nfw": (7.0, 11.5)}
 """A subhalo's prior is uniform in log mass and over the searched area."""
-_FREE = 1.0
-"""Arcsec: the prior width of a subhalo's position while it is fitted."""
+_FREE, _MATCHED = 1.0, 0.3
+"""Arcsec: the prior width of a subhalo's position while it is fitted, and see `log_companion_mass`."""
 
 
 def host_of(model: Model, cosmology: str) -> Host:
@@ -67,11 +68,17 @@ class Halo:
 
 
 def log_companion_mass(model: Model, host: Host) -> float:
-    """log10 M☉ of the pseudo-Jaffe haloes whose cores deflect as the luminous companions do. NaN without any."""
+    """log10 M☉ of the pseudo-Jaffe haloes that deflect as the luminous companions do. NaN without any.
+
+    They are matched at the edge of a satellite's mask, where the nearest arcs are seen.
+    """
+    log_masses, place = torch.linspace(6, 12.5, 131), torch.tensor([[_MATCHED]])
+    pulls = Halo("pseudo_jaffe", host, 1.0, place).deflection(
+        functional.pad(log_masses[:, None], [0, 2]), place, 0 * place
+    )
     clumps = model.mass.each_clump(model.parameters)
-    radii = [float(one[0, STRENGTH]) * model.pixel_scale for kind, one in clumps if isinstance(kind, Companion)]
-    total = math.pi * host.critical_density * host.einstein_radius**0.5 * sum(radius**1.5 for radius in radii)
-    return math.log10(max(total, 1e6)) if radii else math.nan
+    sizes = [float(one[0, STRENGTH]) * model.pixel_scale for kind, one in clumps if isinstance(kind, Companion)]
+    return math.log10((10 ** np.interp(sizes, pulls[:, 0, 0], log_masses)).sum()) if sizes else math.nan
 
 
 def deprojected(projected_distance: float | np.ndarray, shares: np.ndarray) -> np.ndarray:

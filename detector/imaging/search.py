@@ -26,6 +26,7 @@ ODD_LENS = 15.0
 _BENT = 2.0
 """Prior widths between the smooth lenses with and without a subhalo, beyond which they are different solutions."""
 _CANDIDATES, _APART = {"pseudo_jaffe": 3, "nfw": 1}, 0.4
+_SAME_LOG_MASS = 0.015
 _LIKE = {"pseudo_jaffe": 9.5, "nfw": 10.3}
 """Log masses that have about the same effect."""
 
@@ -155,7 +156,11 @@ def search(
     best = _fair(best)
     for profile in results.keys() - {best.profile}:
         halo = best.halo + best.halo.new_tensor([_LIKE[profile] - _LIKE[best.profile], 0, 0])
-        other = haloes[profile].put_in(without_halo(best.clumpy), halo).optimised(5).adapted().optimised(2)
+        other = haloes[profile].put_in(without_halo(best.clumpy), halo).optimised(4)
+        for _ in range(_TURNS):
+            other, before = other.adapted().optimised(), other
+            if abs(other.parameters[0, STRENGTH] - before.parameters[0, STRENGTH]) < _SAME_LOG_MASS:
+                break
         results[profile] = replace(best, clumpy=other)
     return results | {best.profile: best}
 

@@ -10,6 +10,8 @@ from detector.prepare.gaussians import smoothed
 
 _LAGS, _PERIOD = 3, 32
 """Pixels that are the first apart, or further, are taken to be independent."""
+_NOISELESS = 0.01
+"""An image with less than this share of its stated variance is a model, and keeps its noise map."""
 _DEEPEST = 0.08
 """The least power that any scale is believed to have, over that of the largest. Resampling leaves some with none."""
 
@@ -43,7 +45,7 @@ class Noise:
         offsets = abs(np.indices(differences.shape) - reach)
         squared, far = (offsets**2).sum(0), offsets.max(0) >= _LAGS
         growth, variance = np.polyfit(squared[far], differences[far], 1)
-        if not variance > 0:
+        if not variance > _NOISELESS:
             return cls(np.pad([[1.0]], _LAGS))
         correlation = np.where(far, 0, 1 - (differences - growth * squared) / variance)[2:-2, 2:-2]
         error = 1.5 / np.sqrt(blank.sum())

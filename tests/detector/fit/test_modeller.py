@@ -63,6 +63,10 @@ def test_a_lens_is_recovered_within_its_errors_and_leaves_noise(lit, hst, device
     assert max(fit.peak_sigma, fit.negative_peak_sigma) < 4
 
 
+def test_a_thin_ring_without_its_galaxy_is_found(scene, hst):
+    assert_radius(fitted(observed(scene, hst)))
+
+
 def test_an_edge_on_disc_is_not_read_as_a_source(lit, hst):
     along, up = X * np.cos(0.5) + Y * np.sin(0.5), Y * np.cos(0.5) - X * np.sin(0.5)
     assert_radius(fitted(plus(observed(lit, hst), 150 * np.exp(-np.hypot(along - 0.003, (up + 0.036) / 0.15) / 0.5))))
@@ -82,10 +86,9 @@ def with_companion(lit, hst, radius, x, y, peak):
     ids=["twin", "satellite"],
 )
 def test_a_second_galaxy_gets_light_and_mass(lit, hst, main, companion, peak):
-    """Twins can trade their radii, which may leave that of either uncertain."""
     lens = replace(lit.lens, einstein_radius=lit.lens.einstein_radius * main / 1.1)
     fit = fitted(with_companion(replace(lit, lens=lens), hst, *companion, peak))
-    assert fit.status == "ok" or (fit.status == "uncertain_radius" and companion[0] > main / 2)
+    assert fit.status == "ok"
     assert max(fit.peak_sigma, fit.negative_peak_sigma) < 4
     ((radius, *place),), (band,) = fit.mass.companions, fit.bands
     assert radius == pytest.approx(companion[0], rel=0.3)
@@ -108,6 +111,13 @@ def test_light_left_in_a_subtracted_image_is_fitted(arcs, light):
     assert max(fit.peak_sigma, fit.negative_peak_sigma) < 4
     left = (fit.bands[0].galaxy + fit.bands[0].foreground) / float(arcs.noise.min()) - light
     assert left.std() < 0.3 and abs(left.mean()) < 0.15
+
+
+def test_a_twin_that_outshines_the_lens_galaxy_is_not_read_as_a_source(lit, hst):
+    lens = replace(lit.lens, einstein_radius=lit.lens.einstein_radius * 0.7 / 1.1)
+    fit = fitted(with_companion(replace(lit, lens=lens), hst, 0.45, 0.55, 0.2, 600))
+    assert fit.status == "ok"
+    assert fit.mass.companions[0, 0] + fit.mass.einstein_radius == pytest.approx(1.15, rel=0.05)
 
 
 def test_cosmic_rays_and_a_filled_edge_are_masked(lit, hst):
@@ -193,6 +203,6 @@ def test_a_masked_or_constant_image_gets_a_status(arcs, plane, has_galaxy):
     assert advice(fitted(empty).status)
 
 
-def test_a_mock_without_noise_gets_its_model_or_a_status(arcs, bare, hst):
+def test_a_mock_without_noise_gets_its_model(arcs, bare, hst):
     fit = fitted(replace(arcs, image=sl.Renderer(replace(hst, size=SIDE), "cpu").image(bare)))
-    assert fit.mass.einstein_radius == pytest.approx(1.1, rel=0.03) if fit.status == "ok" else advice(fit.status)
+    assert_radius(fit)
