@@ -17,7 +17,7 @@ from simlens.lensing.cosmology import Geometry
 from simlens.lensing.scene import Lens, Scene, Source
 from simlens.observing.observation import Observation
 
-_STAMP = 128
+_STAMP = 256
 
 
 @dataclass(frozen=True)

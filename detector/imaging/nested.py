@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from detector.fit.freedoms import cost_of
-from detector.fit.model import Model
 from detector.fit.settings import EFFORTS
 from detector.fit.solution import Solution
-from detector.imaging.search import Comparison
+from detector.imaging.search import Comparison, on_data_of
 from simlens.runtime.devices import map_chunks
 from simlens.runtime.shards import Arrays
 
@@ -38,9 +37,8 @@ def confirm(candidate: Comparison, live_points: int, seed: int, cache: Cache) ->
     """Sample the smooth and the clumpy model. A repeat replays the batches that `cache` holds."""
     detail = replace(EFFORTS["normal"].medium, regularisation=candidate.clumpy.detail.regularisation)
     detail = replace(detail, nodes=min(detail.nodes, candidate.clumpy.detail.nodes))
-    clumpy, smooth = candidate.clumpy.recut(candidate.clumpy.views, detail), candidate.smooth
-    cells = [layer.cells for layer in clumpy.solution.layers]
-    smooth = Model.laid(clumpy.views, smooth.mass, smooth.parameters, detail, cells, smooth.sources)
+    clumpy = candidate.clumpy.recut(candidate.clumpy.views, detail)
+    smooth = on_data_of(clumpy, candidate.smooth)
     pair = replace(candidate, smooth=smooth.adapted().optimised(), clumpy=clumpy.adapted().optimised())
     smooth_evidence, smooth_error, _ = _integrate(pair.smooth.solution, None, live_points, seed, cache)
     evidence, error, moments = _integrate(pair.clumpy.solution, pair.log_prior_volume, live_points, seed, cache)

@@ -40,6 +40,8 @@ class Comparison:
     area: float
     """That was searched, in pixels."""
     config: ModelSettings
+    fitted_psf: np.ndarray | None = None
+    """The modeller's, where that is not the stated one, which these models have."""
 
     @property
     def kind(self) -> Halo:
@@ -88,11 +90,15 @@ class Comparison:
         return bool((smooth - clumpy).norm() > _BENT)
 
     def freed(self) -> "Comparison":
-        """With both models given the multipoles and the twist that their evidence asks for.
+        """With both models given the PSF, the multipoles and the twist that the evidence asks for.
 
         They get no ripples, which are mass on the scale of a subhalo by another name.
         """
-        smooth, clumpy = (freed(one, self.config, False).adapted().optimised(3) for one in (self.smooth, self.clumpy))
+        smooth, clumpy = self.smooth, self.clumpy
+        if self.fitted_psf is not None:
+            clumpy = clumpy.recut([replace(view, band=view.band.with_psf(self.fitted_psf)) for view in clumpy.views])
+            smooth, clumpy = (one.adapted().optimised(2) for one in (on_data_of(clumpy, smooth), clumpy))
+        smooth, clumpy = (freed(one, self.config, False).adapted().optimised(3) for one in (smooth, clumpy))
         return replace(self, smooth=smooth, clumpy=clumpy)
 
     def with_multipoles(self, largest: float) -> "Comparison":
@@ -109,6 +115,12 @@ def log_evidence(model: Model, config: ModelSettings) -> float:
 
 def without_halo(clumpy: Model) -> Model:
     return clumpy.at(clumpy.mass.without_clump(), clumpy.parameters[:, BEFORE_LAST])
+
+
+def on_data_of(other: Model, model: Model) -> Model:
+    """`model` with the views and the cells of the `other`, so that their evidences can be compared."""
+    cells = [layer.cells for layer in other.solution.layers]
+    return Model.laid(other.views, model.mass, model.parameters, other.detail, cells, model.sources)
 
 
 def plain(model: Model, config: ModelSettings) -> Model:
@@ -196,18 +208,18 @@ def _lead(smooth: Model, scan: Scan, convergence: np.ndarray) -> Tensor:
 
 
 def _fair(first: Comparison) -> Comparison:
-    """Both models on finer cells, with a galaxy and a noise level that the halo does not distort.
+    """Both models on finer cells and the stated PSF, with a galaxy and a noise level that the halo does not distort.
 
     The smooth one also starts from the other's lens and source, so that it cannot lose by a false minimum.
     """
     config, clumpy = first.config, first.clumpy.adapted().optimised(3)
     blocks, split, pieces = clumpy.detail.cells
     finer = replace(clumpy.detail, cells=(blocks, split * 5 // 4, pieces * 3 // 2))
-    clumpy = clumpy.recut([replace(refitted(view), tolerance=0.0) for view in clumpy.with_arcs()], finer)
-    clumpy = settled(clumpy)
+    (view,) = clumpy.with_arcs()
+    fitted_psf, stated = view.band.psf if view.band.has_own_psf else None, view.band.observation.psf[0].cpu().numpy()
+    view = refitted(replace(view, band=view.band.with_psf(stated), tolerance=0.0))
+    clumpy = settled(clumpy.recut([view], finer))
     if (views := tolerant(clumpy))[0].tolerance:
         clumpy = settled(clumpy.recut(views))
-    smooth, cells = first.smooth, [layer.cells for layer in clumpy.solution.layers]
-    own = Model.laid(clumpy.views, smooth.mass, smooth.parameters, clumpy.detail, cells, smooth.sources)
-    rivals = (settled(one) for one in (own, without_halo(clumpy).optimised(3)))
-    return replace(first, smooth=max(rivals, key=lambda one: log_evidence(one, config)), clumpy=clumpy)
+    rivals = (settled(one) for one in (on_data_of(clumpy, first.smooth), without_halo(clumpy).optimised(3)))
+    return Comparison(max(rivals, key=lambda one: log_evidence(one, config)), clumpy, first.area, config, fitted_psf)

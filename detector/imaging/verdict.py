@@ -94,7 +94,7 @@ class Candidate:
     correction_sigma: float
     sampled: Sampled | None = None
     delta_log_evidence_free: float = math.nan
-    """With the multipoles and the twist that the evidence asks for."""
+    """With the PSF, the multipoles and the twist that the evidence asks for."""
 
     @property
     def best(self) -> FittedHalo:

@@ -12,9 +12,9 @@ from detector.prepare.band import Band
 
 _PEAK, _EDGE, _CLEAR = 4.5, 2.0, 10.0
 """In σ: a peak, the edge of its basin, and a neighbour whose light is modelled."""
-_FAR, _FARTHEST = 1.5, 2.6
+_FAR, _FARTHEST, _INWARD = 1.4, 2.6, 0.1
 """Einstein radii. Beyond the first, the other image may be lost in the galaxy's core, so a peak must be joined to
-light further in to count as lensed. Beyond the second, none counts."""
+light further in, by the third, to count as lensed. Beyond the second, none counts."""
 _MOST_NEIGHBOURS = 4
 _COMPACT = 0.3
 """Arcsec: the radius that is masked about a stated neighbour."""
@@ -71,7 +71,8 @@ class Peaks:
             dimming = min(1, len(light) / (alike.sum() - len(light))) ** 0.7
             is_seen = ((light > 4 * error) & (light > 0.15 * height)).any()
             is_missing = len(light) > 0 and (light + 2 * error).max() < 0.3 * dimming * height
-            is_apart = distance[pixel] > _FAR and self._inner_saddle(number, distance < distance[pixel]) < 0.3 * height
+            further_in = distance < distance[pixel] - _INWARD
+            is_apart = distance[pixel] > _FAR and self._inner_saddle(number, further_in) < 0.3 * height
             verdicts.append(distance[pixel] > _FARTHEST or (not is_seen and (is_missing or is_apart)))
         return np.array(verdicts, bool)
 
