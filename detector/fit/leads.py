@@ -57,9 +57,10 @@ def lead_of(sorting: Sorting, clues: Clues) -> Lead:
     steps = np.zeros(1) if view.band.has_galaxy else _CENTRES * view.arcsec
     lead = Lead(sorting, rings_in(view, list((view.centre + steps + 1j * steps[:, None]).ravel()), radius))
     rival = _with_twin(sorting, radius) if view.band.has_galaxy else None
-    if rival is None or rival.score < 0.5 * max(lead.score, 20):
-        return lead
-    return rival if rival.score > 1.2 * lead.score else replace(lead, rival=rival)
+    if rival is not None and rival.score > 1.2 * max(lead.score, 10):
+        return rival
+    # A bright inner image looks like a twin too, so one that pairs little light is not worth a fit.
+    return replace(lead, rival=rival) if rival is not None and rival.score > 0.5 * max(lead.score, 60) else lead
 
 
 def _with_twin(sorting: Sorting, radius: float | None) -> Lead | None:
