@@ -13,6 +13,8 @@ _CENTRES = np.arange(-2, 3) * 0.14
 """Arcsec along each axis, at which a lens without its galaxy is tried."""
 _TWIN_REACH, _TWIN_LIGHT = 1.6, 0.1
 """A second lens galaxy is looked for within so many arcsec, if its peak is this share of the first one's."""
+_ARC = 0.5
+"""A peak with more than this (1 − q²) / (1 + q²) is an arc, and no galaxy."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ def _with_twin(sorting: Sorting, radius: float | None) -> Lead | None:
     if not heights.max(initial=0) > _TWIN_LIGHT * band.foreground.galaxy.max():
         return None
     place = peaks.places[heights.argmax()]
+    top = peaks.grid[(peaks.basins == heights.argmax() + 1) & (peaks.light > heights.max() / 2)]
+    spread = top - top.mean()
+    if abs((spread**2).sum()) > _ARC * (abs(spread) ** 2).sum():
+        return None
     both = replace(band, neighbours=np.array([[place.real, place.imag, 0.3 / band.pixel_scale]]))
     both = both.refitted(band.arcs, (0.03, 0.02, 0.01, 0.005))
     cores = (both.foreground.galaxy, complex(*band.foreground.centre)), (both.foreground.neighbours, place)

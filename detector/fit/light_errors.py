@@ -14,7 +14,6 @@ _ORDERS = ((0, 2), (4, 6), (1, 3))
 """Of the angle, in the groups of profile, discs and lopsidedness."""
 _BROAD = 8
 GROUPS = np.repeat(range(4), [_BROAD, 3 * len(_ZONES), 4 * len(_ZONES), 4 * len(_ZONES)])
-NAMES = ("", "galaxy_profile", "galaxy_disc", "galaxy_lopsided")
 START = np.array([1, 0.01, 0.005, 0.005])
 """The groups' scales before the evidence has spoken."""
 LIMITS = np.array([[1, 0.002, 0.0005, 0.0005], [1, 0.2, 0.1, 0.1]])
